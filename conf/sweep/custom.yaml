@@ -1,0 +1,2 @@
+# Add the keys that your class takes: +sweep.batch_size=8,16
+{}

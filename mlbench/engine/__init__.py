@@ -1,0 +1,1 @@
+"""Measures points in worker processes. Knows no workload by name."""

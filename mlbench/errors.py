@@ -1,0 +1,9 @@
+"""The two exceptions that are shown as a sentence, without a traceback."""
+
+
+class UserError(ValueError):
+    """Bad input. The message names the cause and the fix."""
+
+
+class Skip(Exception):
+    """Raised by a workload whose point makes no sense here. The message is the row's reason."""

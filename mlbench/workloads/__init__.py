@@ -1,0 +1,1 @@
+"""The built-in workloads, written to the same contract as a user's."""
