@@ -1,0 +1,196 @@
+"""The training step that workloads share. A workload subclasses it, and supplies a loss."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlbench.errors import Skip, UserError
+from mlbench.optim.factory import OptimizerFactory
+from mlbench.phases import phase
+from mlbench.precision import Precision
+from mlbench.workloads.batches import samples_in, split, tensors_in
+
+LOSS_STEP = 3  # every worker runs at least this many steps
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def compiled(function: Callable[..., Any], compile: bool | str) -> Callable[..., Any]:
+    """Apply the `compile` setting to a module or function, which must not call `phase`."""
+    if not compile:
+        return function
+    # Static shapes: uneven micro-batches get a graph each, not one slower general graph.
+    return torch.compile(function, mode=None if compile is True else compile, dynamic=False)
+
+
+class TrainingStep:
+    """Forward and loss under autocast, scaled backward, clipping and the update.
+
+    `model` and `batch` are already cast and on the device. `loss(micro_batch)` is a mean over
+    `terms(micro_batch)` terms, by which micro-batches are weighted; `terms=None` means that it is
+    a sum. `logits(micro_batch)`, with classes last, lets Sophia-G sample its labels.
+
+    Nothing in `step` waits for the device, apart from the loss scaler's own overflow check.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batch: Any,
+        loss: Callable[[Any], Tensor],
+        *,
+        precision: Precision,
+        optimizer: OptimizerFactory,
+        accumulate: int = 1,
+        clip_norm: float | None = 1.0,
+        terms: Callable[[Any], float] | None = samples_in,
+        logits: Callable[[Any], Tensor] | None = None,
+    ) -> None:
+        if not precision._trainable:
+            raise Skip("An optimizer's small updates vanish in fp16 weights. Use precision=fp16.")
+        self.model = model
+        self.precision = precision
+        self.optimizer: Any = optimizer(model)
+        self.scaler = precision.scaler()
+        self.notes = [f"loss is that of step {LOSS_STEP}"]
+        self._hessian_every = getattr(self.optimizer, "hessian_every", None)
+        if self._hessian_every and logits is None:
+            raise Skip("Sophia-G samples class labels from the model, and this loss has none.")
+        self._loss, self._logits, self._clip_norm = loss, logits, clip_norm
+        self._params = [param for param in model.parameters() if param.requires_grad]
+
+        self._micro_batches = split(batch, accumulate)
+        self._weights = [1.0] * accumulate
+        if terms is not None and accumulate > 1:
+            counts = [float(terms(micro_batch)) for micro_batch in self._micro_batches]
+            self._weights = [count / sum(counts) for count in counts]
+
+        self._steps = 0
+        self._losses: dict[str, Tensor] = {}
+        self._one = torch.ones((), device=self._params[0].device)
+        self._skipped = torch.zeros_like(self._one)
+        self._first_checksums = self._checksums()
+
+    def step(self) -> None:
+        self.optimizer.zero_grad()
+        total = None
+        for micro_batch, weight in zip(self._micro_batches, self._weights, strict=True):
+            if weight == 0:  # nothing but padding, whose mean is 0/0
+                continue
+            with phase("forward"), self.precision.autocast():
+                loss = _scalar(self._loss(micro_batch)).float() * weight
+                total = loss.detach() if total is None else total + loss.detach()
+            with phase("backward"):
+                self.scaler.scale(loss).backward()
+        with phase("optimizer"):
+            self._update()
+        if self._hessian_every and self._steps % self._hessian_every == 0:
+            with phase("hessian", every=self._hessian_every):
+                self._refresh_hessian()
+        self._steps += 1
+        assert total is not None
+        self._losses["last"] = total
+        if self._steps == LOSS_STEP:
+            self._losses["reported"] = total
+
+    def facts(self) -> dict[str, Any]:
+        skipped = int(self._skipped)
+        facts: dict[str, Any] = {"loss": None, "loss_step": LOSS_STEP, "skipped_steps": skipped}
+        if "reported" not in self._losses:
+            facts["loss_reason"] = f"fewer than {LOSS_STEP} steps ran"
+        elif math.isfinite(loss := float(self._losses["reported"])):
+            facts["loss"] = loss
+        else:
+            facts["loss_reason"] = f"the loss was {loss}"
+
+        if skipped == self._steps:  # an optimizer makes its state at its first update
+            for name in ("state_mib", "state_multiple"):
+                facts |= {name: None, f"{name}_reason": "the optimizer never updated"}
+        else:
+            state = sum(tensor.nbytes for tensor in set(tensors_in(self.optimizer.state)))
+            multiple = state / (4 * sum(param.numel() for param in self._params))
+            # Three digits: step counters would turn AdamW's 2 into 2.00001.
+            facts |= {"state_mib": state / 2**20, "state_multiple": float(f"{multiple:.3g}")}
+        return facts
+
+    def warnings(self) -> list[str]:
+        found = []
+        if skipped := int(self._skipped):
+            found.append(
+                f"The loss scaler skipped {skipped} of {self._steps} updates after an overflow. A "
+                "skipped update is cheaper than a real one, and leaves the loss behind. Try "
+                f"precision=bf16, or measure.warmup={skipped + 10} to time after the scale settles."
+            )
+        for loss in map(float, self._losses.values()):
+            if not math.isfinite(loss):
+                found.append(
+                    f"The loss became {loss} within {self._steps} steps, so these are not the "
+                    "times of healthy training. Try a lower optimizer.lr, or precision=fp32."
+                )
+                break
+        if self._steps and all(map(torch.equal, self._checksums(), self._first_checksums)):
+            found.append(
+                f"No parameter moved in {self._steps} steps, so the optimizer's time may not be "
+                "that of an update. Try a higher optimizer.lr, or precision=fp32."
+            )
+        return found
+
+    def _update(self) -> None:
+        self.scaler.unscale_(self.optimizer)
+        self._clip()
+        self.scaler.step(self.optimizer)
+        if self.scaler.is_enabled():
+            # The scale backs off exactly when a step is skipped, by the scaler or a fused kernel.
+            backed_off = self.scaler.scale(self._one) * self.scaler.get_backoff_factor()
+            self.scaler.update()
+            self._skipped += self.scaler.scale(self._one) <= backed_off
+
+    def _clip(self) -> None:
+        if self._clip_norm is not None:
+            nn.utils.clip_grad_norm_(self._params, self._clip_norm)
+
+    def _refresh_hessian(self) -> None:
+        """Hand Sophia-G the gradient of the mean loss on labels drawn from the model itself."""
+        self.optimizer.zero_grad()
+        samples = sum(map(samples_in, self._micro_batches))
+        labels = 0
+        for micro_batch in self._micro_batches:
+            with self.precision.autocast():
+                loss, count = self._sampled_loss(micro_batch)
+            self.scaler.scale(loss * (samples_in(micro_batch) / samples)).backward()
+            labels += count
+        if self.scaler.is_enabled():
+            # By hand: the scaler unscales once for each update, and this is not an update.
+            grads = [param.grad for param in self._params if param.grad is not None]
+            torch._foreach_div_(grads, self.scaler.scale(self._one))
+            self._clip()
+            for grad in grads:  # one overflow would otherwise stay in the curvature for good
+                grad.nan_to_num_(0.0, 0.0, 0.0)
+        else:
+            self._clip()
+        self.optimizer.update_hessian(labels)
+        self.optimizer.zero_grad()
+
+    def _sampled_loss(self, micro_batch: Any) -> tuple[Tensor, int]:
+        assert self._logits is not None
+        logits = self._logits(micro_batch).flatten(0, -2).float()
+        # A model that has diverged gets a warning, not a crash in the sampler.
+        labels = torch.multinomial(logits.detach().softmax(-1).nan_to_num_(1.0), 1).squeeze(1)
+        return nn.functional.cross_entropy(logits, labels), len(labels)
+
+    def _checksums(self) -> list[Tensor]:
+        """Each parameter's bits, summed as integers: sees a one-bit change, and keeps no copy."""
+        bits = [p.detach().reshape(-1).view(_INTEGERS[min(p.itemsize, 8)]) for p in self._params]
+        return [tensor.sum(dtype=tensor.dtype) for tensor in bits]
+
+
+def _scalar(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise UserError(f"The loss must be a tensor of one number, not {found}. Return its mean.")
+    if not loss.requires_grad:
+        raise UserError("The loss depends on no trainable parameter. Do not detach the output.")
+    return loss
