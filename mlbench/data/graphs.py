@@ -43,7 +43,9 @@ class Vocabulary:
     """Node n is token n. Nine other tokens follow the nodes, of which rows use five."""
 
     def __init__(self, graphs: Iterable[Graph]) -> None:
-        largest = max(max(g.root, g.target, g.neg_target, *g.hops, *chain(*g.edges)) for g in graphs)
+        largest = max(
+            max(g.root, g.target, g.neg_target, *g.hops, *chain(*g.edges)) for g in graphs
+        )
         nodes = max(31, largest + 1)  # 31 gives the ids of the published models
         self.latent, self.separator, self.question, self.root = range(nodes + 2, nodes + 6)
         self.eos = nodes + 7
@@ -95,10 +97,7 @@ def read_graphs(path: Path) -> Iterator[Graph]:
                 f"has {size:,} bytes, over the limit of {MAX_FILE_BYTES / 2**30:g} GiB. "
                 "Only the first batch is used, so save fewer graphs."
             )
-        with path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.read(4))
-        # Only ASCII matters: the sentences beside a graph are never used.
-        with path.open(encoding=encoding, errors="replace") as file:
+        with path.open(encoding="utf-8-sig") as file:
             for number, record in enumerate(_array_items(file), start=1):
                 try:
                     yield _graph(record)
@@ -106,6 +105,8 @@ def read_graphs(path: Path) -> Iterator[Graph]:
                     raise UserError(f"has a fault in graph {number}: {error}") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as plain JSON in UTF-8.") from None
     except UserError as error:
         raise UserError(f"{path} {error}") from None
 
@@ -123,6 +124,8 @@ def _array_items(file: TextIO) -> Iterator[Any]:
         mark, at = match[1], match.end()
         try:
             if expected == "[" and mark != "[":
+                if text.startswith("version https://git-lfs"):
+                    raise UserError("is a Git LFS pointer, not the data. Run `git lfs pull` there.")
                 found = f"starts with {mark!r}" if mark else "is empty"
                 raise UserError(f"{found}. {_SHAPE}")
             if mark == "[" == expected and text.startswith("]", at):

@@ -125,12 +125,7 @@ def cache_keyword(model_class: type[PreTrainedModel], config: PreTrainedConfig) 
     # transformers renamed the argument between the versions that we support.
     keywords = [name for name in ("cache", "past_key_values") if name in parameters]
     layers = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
-    if (
-        not keywords
-        or "inputs_embeds" not in parameters
-        or model_class._is_stateful
-        or not _CACHED_LAYERS.issuperset(layers)
-    ):
+    if not keywords or "inputs_embeds" not in parameters or not _CACHED_LAYERS.issuperset(layers):
         raise UserError(
             f"Coconut back-propagates through a plain key-value cache, which {config.model_type} "
             "does not have. Use an attention-only decoder such as GPT-2, Llama or Qwen3."

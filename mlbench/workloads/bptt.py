@@ -23,7 +23,7 @@ STAR_LENGTH = 20
 
 
 class BPTT:
-    task_keys = ("n_latent", "batch_size")
+    task_keys = ("n_latent", "batch_size", "data")
     always_drift = True  # the cosine needs no baseline: see output()
 
     def __init__(
@@ -71,8 +71,7 @@ class BPTT:
             _check_whole_file(_path(data))
         graphs = _first_graphs(data, 1 if data is None else batch_size)  # stars are equally long
         # A user's own builder has no config to read, and is checked when it has been built.
-        if model.get("_target_") == "mlbench.models.hf.causal_lm":
-            config = config_of(model)
+        if (config := config_of(model)) is not None:
             if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
                 cache_keyword(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)
             _check_positions(config, graphs, n_latent)
