@@ -29,19 +29,19 @@ def find_clip(
     candidates = (lengths, np.rint((ends - starts) * fps).astype(int))
     counts = next((c for c in candidates if c.sum() == len(video.times) and c.min() > 0), None)
     if counts is not None:
-        earlier = [np.arange(len(counts)) < own]
-        # Clips may be stored in any order, but a last episode at time 0 is what the first
-        # episode of the next file looks like when the rollover was recorded late.
-        if starts.argmin() != len(starts) - 1:
-            earlier.append(starts < start)
-        for before in earlier:
-            first = int(counts[before].sum())
-            drift = abs(start - video.times[min(first, len(video.times) - 1)]) * fps
-            # From half an episode on, it may be the list of episodes that is wrong.
-            if drift < np.median(counts) / 2:
-                if drift >= 0.5:
-                    note(f"episode {episode}: video times have drifted, so frames were counted")
-                return range(first, first + counts[own])
+        # From half an episode on, it may be the list of episodes that is wrong.
+        tolerance = np.median(counts) / 2
+        firsts = _firsts(counts, np.argsort(starts, kind="stable"))
+        # Clips may be stored in any order, if every time says so. But a last episode at time 0 is
+        # also what the next file's first episode looks like when the rollover was recorded late.
+        fits = np.abs(starts - video.times[firsts]).max() * fps < tolerance
+        if not fits or starts.argmin() == len(starts) - 1:
+            firsts = _firsts(counts, np.arange(len(counts)))
+        drift = abs(start - video.times[firsts[own]]) * fps
+        if drift < tolerance:
+            if drift >= 0.5:
+                note(f"episode {episode}: video times have drifted, so frames were counted")
+            return range(firsts[own], firsts[own] + counts[own])
 
     if start > end - 0.5 / fps:
         raise UserError(
@@ -53,9 +53,14 @@ def find_clip(
             f"{claim}, which contradicts the lengths of the episodes there: the video metadata "
             f"is wrong, as happens when datasets are merged or converted. {ADVICE}"
         )
-    if np.any((ends[:own] > start + 0.5 / fps) & (starts[:own] < end)):
+    overlaps = np.minimum(ends, ends[own]) - np.maximum(starts, start) > 0.5 / fps
+    overlaps[own] = False
+    if overlaps[-1] and starts[-1] == 0 and abs(ends[:-1].max() - end) < 0.5 / fps:
+        overlaps[-1] = False  # a late rollover: the others fill this video without it
+    if overlaps.any():
         raise UserError(
-            f"{claim}, before an earlier episode ends: it names the wrong file or time. {ADVICE}"
+            f"{claim}, on top of episode {list(clips)[overlaps.argmax()]}: one of them names the "
+            f"wrong file or time. {ADVICE}"
         )
     # Drift builds up gradually, so it shows in some earlier clip before it reaches a whole frame.
     if any(
@@ -69,6 +74,11 @@ def find_clip(
         )
     note(f"episode {episode}: video and episode list differ in length, so recorded times were used")
     return range(video.nearest(start), int(np.searchsorted(video.times, ends[own] - 0.5 / fps)))
+
+
+def _firsts(counts: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Each clip's first frame number, if they are stored end to end in this order."""
+    return (np.cumsum(counts[order]) - counts[order])[np.argsort(order)]
 
 
 def find_frame(video: Video, clip: range, rows: Rows, frame: int, fps: float, note: Note) -> int:
