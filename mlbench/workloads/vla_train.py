@@ -1,0 +1,122 @@
+"""One training step of TinyVLA on a synthetic batch."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlbench.errors import UserError
+from mlbench.models.tinyvla.backbone import optional_kernels
+from mlbench.models.tinyvla.config import Config
+from mlbench.models.tinyvla.expert import flow_loss
+from mlbench.models.tinyvla.model import EMBODIMENTS, TinyVLA
+from mlbench.optim.factory import OptimizerFactory
+from mlbench.phases import phase
+from mlbench.precision import Precision
+from mlbench.workloads.batches import check_accumulate, map_tensors
+from mlbench.workloads.training_step import TrainingStep, compiled
+
+CAMERAS = 2
+INSTRUCTION_TOKENS = 48
+EARLIEST_TIME = 0.001
+DRIFT_SAMPLES = 4
+
+_WRONG_MODEL = "vla_train needs a TinyVLA. Use model=tinyvla or model=tinyvla_tiny."
+
+# Every worker would say it again, and the facts record which kernels there are.
+logging.getLogger("transformers.integrations.hub_kernels").addFilter(
+    lambda record: "falling back to its reference" not in record.getMessage()
+)
+
+
+class VLATrain(TrainingStep):
+    task_keys = ("batch_size",)
+    model: TinyVLA
+
+    def __init__(
+        self,
+        model: TinyVLA,
+        device: torch.device,
+        precision: Precision,
+        optimizer: OptimizerFactory,
+        compile: bool | str,
+        batch_size: int,
+        dedup: bool,
+        freeze_lm: bool,
+        freeze_vision: bool,
+        accumulate: int,
+        budget: int,  # read by the report, through rules.hours
+    ) -> None:
+        if not isinstance(model, TinyVLA):
+            raise UserError(_WRONG_MODEL)
+        model.freeze(language_model=freeze_lm, vision=freeze_vision)
+        precision.cast(model).to(device).train()
+        self.dedup = dedup
+        self.expert = compiled(model.expert, compile)
+        self.batch = map_tensors(lambda t: t.to(device), synthetic_batch(model, batch_size))
+        super().__init__(
+            model,
+            self.batch,
+            self.loss,
+            precision=precision,
+            optimizer=optimizer,
+            accumulate=accumulate,
+            clip_norm=None,
+        )
+        self.counts = {"samples": batch_size}
+        self.notes.append("drift is that of the conditioning tokens, before the expert")
+        absent = [name.replace("_", "-") for name, there in optional_kernels().items() if not there]
+        if absent and device.type == "cuda":
+            self.notes.append(f"linear attention is slower without {' and '.join(absent)}")
+
+    def step(self) -> None:
+        with phase("forward"):
+            # For the whole batch, of which micro-batches are views: `accumulate` changes no draw.
+            self.batch["noise"].normal_()
+            self.batch["t"].uniform_(EARLIEST_TIME, 1)
+        super().step()
+
+    def loss(self, batch: dict[str, Tensor]) -> Tensor:
+        conditioning = self._conditioning(batch)
+        return flow_loss(self.expert, conditioning, batch["actions"], batch["noise"], batch["t"])
+
+    def output(self) -> Tensor:
+        """The first samples' conditioning. The expert's output is zero until it has trained."""
+        with torch.no_grad(), self.precision.autocast():
+            first = map_tensors(lambda t: t[:DRIFT_SAMPLES], self.batch)
+            return self._conditioning(first).float().cpu()
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | optional_kernels()
+
+    @staticmethod
+    def check(model: dict[str, Any], batch_size: int, accumulate: int) -> None:
+        check_accumulate(accumulate, batch_size)
+        target = str(model.get("_target_"))
+        if target == "mlbench.models.tinyvla.build":
+            Config.from_values(model).backbone()
+        elif target.startswith("mlbench."):  # a user's own builder is checked once it has run
+            raise UserError(_WRONG_MODEL)
+
+    def _conditioning(self, batch: dict[str, Tensor]) -> Tensor:
+        with phase("vision"):
+            sight = self.model.see(batch["images"], self.dedup)
+        return self.model.condition(
+            sight, batch["instruction"], batch["state"], batch["embodiment"]
+        )
+
+
+def synthetic_batch(model: TinyVLA, samples: int) -> dict[str, Tensor]:
+    """Drawn on the CPU, so that every device gets the same one. Each step refills noise and t."""
+    config = model.config
+    vocabulary = model.language_model.config.vocab_size
+    return {
+        "images": torch.rand(samples, CAMERAS, 3, config.image_size, config.image_size),
+        "instruction": torch.randint(vocabulary, (samples, INSTRUCTION_TOKENS)),
+        "state": torch.randn(samples, config.state_width),
+        "embodiment": torch.randint(EMBODIMENTS, (samples,)),
+        "actions": torch.randn(samples, config.chunk, config.action_width),
+        "noise": torch.zeros(samples, config.chunk, config.action_width),
+        "t": torch.zeros(samples),
+    }
