@@ -1,0 +1,112 @@
+"""Timing a block of steps and its phases, inside a worker."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from mlbench import phases
+from mlbench.device import Device
+
+_UNMARKED = nullcontext()
+
+
+class Timer:
+    def __init__(
+        self,
+        step: Callable[[], object],
+        device: Device,
+        latency: bool = False,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.every: dict[str, int] = {}  # the periodic phases seen so far
+        self._step, self._device, self._latency, self._clock = step, device, latency, clock
+        self._mark = device.mark
+        self._log: list[tuple[str | None, int, Any]] = []  # entered phase or None, step, mark
+        self._index = 0
+        self._entering = ""
+        self._marks_all = True
+        self._has_phases = False
+
+    def time(self, steps: int, lead_in: int = 0, split: bool = True) -> dict[str, Any]:
+        """One slice. Periodic work is taken out of `step_ms` and listed in `periodic_ms`."""
+        headline_marks = split and not self._device.marks_wait
+        blocks = [self._block(lead_in, marks_all=False)] if lead_in else []
+        timed = self._block(steps, headline_marks)
+        blocks.append(timed)
+        if split and not headline_marks and self._has_phases:
+            blocks.append(self._block(steps, marks_all=True))
+        periodic = defaultdict(list)
+        for block in blocks:
+            for name, samples in block["periodic_ms"].items():
+                periodic[name] += samples
+        return timed | {"phases_ms": blocks[-1]["phases_ms"], "periodic_ms": dict(periodic)}
+
+    def _block(self, steps: int, marks_all: bool) -> dict[str, Any]:
+        step, synchronize, clock = self._step, self._device.synchronize, self._clock
+        self._log, self._marks_all = [], marks_all
+        ends = []
+        phases.listener = self._phase
+        try:
+            synchronize()
+            start = clock()
+            for self._index in range(steps):  # noqa: B020
+                step()
+                if self._latency:
+                    synchronize()
+                    ends.append(clock())
+            if not self._latency:
+                synchronize()
+                ends.append(clock())
+        finally:
+            phases.listener = None
+        regular, periodic = self._split()
+        rare = sum(map(sum, periodic.values()))
+        block = {
+            "steps": steps,
+            "step_ms": (1000 * (ends[-1] - start) - rare) / steps,
+            "phases_ms": {name: total / steps for name, total in regular.items()},
+            "periodic_ms": periodic,
+        }
+        if self._latency:
+            block["calls_ms"] = [1000 * (b - a) for a, b in zip([start, *ends], ends, strict=False)]
+        return block
+
+    def _phase(self, name: str, every: int) -> AbstractContextManager[object]:
+        if is_compiling():  # a mark would break the graph
+            return _UNMARKED
+        if every > 1:
+            self.every[name] = every
+        else:
+            self._has_phases = True
+            if not self._marks_all:
+                return _UNMARKED
+        self._entering = name
+        return self
+
+    def __enter__(self) -> None:
+        self._log.append((self._entering, self._index, self._mark()))
+
+    def __exit__(self, *error: object) -> None:
+        self._log.append((None, self._index, self._mark()))
+
+    def _split(self) -> tuple[dict[str, float], dict[str, list[float]]]:
+        """Milliseconds in each regular phase, and in each occurrence of a periodic one."""
+        regular: dict[str, float] = defaultdict(float)
+        periodic: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        inside: list[str] = []
+        previous = None
+        for entered, index, mark in self._log:
+            if inside:
+                spent = 1000 * self._device.elapsed(previous, mark)
+                # Whatever runs inside periodic work is as rare as it is.
+                if rare := [name for name in inside if name in self.every]:
+                    periodic[rare[-1]][index] += spent
+                else:
+                    regular[inside[-1]] += spent
+            inside = inside[:-1] if entered is None else [*inside, entered]
+            previous = mark
+        return regular, {name: list(by_step.values()) for name, by_step in periodic.items()}

@@ -1,0 +1,98 @@
+"""Numbers in, intervals out. The unit of replication is a set of fresh processes.
+
+One process can be steadily faster than its twin, so rounds within a set are not independent.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, median, stdev
+from typing import NamedTuple
+
+from scipy.special import stdtrit
+
+LEVEL = 0.95
+FEWEST_SETS = 3  # for an interval
+FEWEST_SETS_TO_STOP = 5  # fewer can agree by luck
+DIFFERENT = 0.01
+SAME = 0.03
+SETTLED = 1.1
+
+Sets = Sequence[Sequence[float]]  # one value for each round of each set
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float | None
+    high: float | None
+
+    def times(self, factor: float) -> "Estimate":
+        if self.low is None or self.high is None:
+            return Estimate(self.value * factor, None, None)
+        return Estimate(self.value * factor, self.low * factor, self.high * factor)
+
+
+def typical(sets: Sets) -> Estimate | None:
+    """The geometric mean of the sets' medians, with Student's t interval on the log scale.
+
+    Assumes that sets are independent and their log medians roughly normal.
+    """
+    logs = [[math.log(value) for value in rounds if value > 0] for rounds in sets]
+    medians = [median(rounds) for rounds in logs if rounds]
+    if not medians:
+        return None
+    centre, count = fmean(medians), len(medians)
+    if count < FEWEST_SETS:
+        return Estimate(math.exp(centre), None, None)
+    half = float(stdtrit(count - 1, (1 + LEVEL) / 2)) * stdev(medians) / math.sqrt(count)
+    return Estimate(math.exp(centre), math.exp(centre - half), math.exp(centre + half))
+
+
+def ratio(times: Sets, baseline: Sets) -> Estimate | None:
+    """The typical ratio of two times that were taken in the same round."""
+    return typical(
+        [
+            [a / b for a, b in zip(own, other, strict=True) if b > 0]
+            for own, other in zip(times, baseline, strict=True)
+        ]
+    )
+
+
+def verdict(estimate: Estimate) -> str:
+    _, low, high = estimate
+    if low is None or high is None:
+        return "unclear"
+    if high < 1 - DIFFERENT:
+        return "faster"
+    if low > 1 + DIFFERENT:
+        return "slower"
+    return "same" if low >= 1 - SAME and high <= 1 + SAME else "unclear"
+
+
+def half_width(estimate: Estimate | None) -> float:
+    """As a share of the value. Infinite where there is no interval."""
+    if estimate is None or estimate.high is None:
+        return math.inf
+    return estimate.high / estimate.value - 1
+
+
+def narrow_enough(estimates: Sequence[Estimate | None], sets: int, width: float) -> bool:
+    """The rule for stopping early. It never looks at which side is winning."""
+    return sets >= FEWEST_SETS_TO_STOP and all(half_width(e) < width for e in estimates)
+
+
+def final_level(times: Sequence[float]) -> float:
+    return median(times[-max(3, len(times) // 4) :])
+
+
+def settled_after(times: Sequence[float], level: float) -> int:
+    """How many of a process's first steps ran before it came down to `level` and stayed."""
+    for index, time in enumerate(times):
+        if max(time, median(times[index : index + 3])) <= SETTLED * level:
+            return index
+    return len(times)
+
+
+def fall(sets: Sets) -> Estimate | None:
+    """A process's early rounds over its late ones: above 1 if it was still speeding up."""
+    thirds = [(rounds, max(1, len(rounds) // 3)) for rounds in sets if len(rounds) > 1]
+    return ratio([[median(r[:n])] for r, n in thirds], [[median(r[-n:])] for r, n in thirds])
