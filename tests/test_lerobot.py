@@ -159,6 +159,18 @@ def test_only_the_episodes_row_groups_are_read(images):
         Dataset(images).observation(0, 0)
 
 
+def test_a_late_frame_is_reached_without_decoding_from_the_start(v3):
+    write_h264(v3 / V3_VIDEO, codes_of([24, 17, 31]), params="keyint=10:scenecut=0:bframes=0")
+    content = bytearray((v3 / V3_VIDEO).read_bytes())
+    with av.open(v3 / V3_VIDEO) as container:
+        for packet in list(container.demux(video=0))[20:40]:
+            content[packet.pos : packet.pos + packet.size] = b"\xff" * packet.size
+    (v3 / V3_VIDEO).write_bytes(content)
+    check(Dataset(v3), 2)
+    with pytest.raises(UserError, match="damaged"):
+        Dataset(v3).observation(1, 5)
+
+
 @pytest.mark.parametrize("open_gop", [0, 1])
 def test_h264_with_b_frames(v3, open_gop):
     params = f"keyint=10:scenecut=0:bframes=3:b-adapt=0:open-gop={open_gop}"
@@ -299,6 +311,14 @@ def test_a_third_party_writer(v2):
     assert dataset.observation(1, 0)["task"] == ["Open the drawer"]
 
 
+def test_a_camera_of_an_unknown_dtype_is_not_dropped_in_silence(v3):
+    info = json.loads((v3 / "meta/info.json").read_text())
+    info["features"][FRONT]["dtype"] = "uint16"
+    (v3 / "meta/info.json").write_text(json.dumps(info))
+    dataset = Dataset(v3)
+    assert dataset.cameras == [WRIST] and f"{FRONT} has dtype 'uint16'" in dataset.notes[0]
+
+
 def test_chunks_follow_the_template(v2):
     edit_text(v2 / "meta/info.json", '"chunks_size": 1000', '"chunks_size": 2')
     for path in list(v2.rglob("episode_000002.*")):
@@ -381,6 +401,7 @@ def test_out_of_range(name, episode, frame, message):
     [
         ({"codebase_version": "v1.6"}, "format v1.6"),
         ({"fps": None}, "fps"),
+        ({"chunks_size": "1000"}, "chunks_size.*JSON number"),
         ({"features": {"action": {}}}, "no feature observation.state"),
         ({"data_path": "{unknown}"}, "data_path"),
         ({"video_path": "elsewhere/{video_key}.mp4"}, "no video files"),

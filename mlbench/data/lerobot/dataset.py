@@ -96,6 +96,9 @@ class Dataset:
     def _find_cameras(self) -> list[str]:
         meta = self._meta
         declared = [name for name, dtype in meta.dtypes.items() if dtype in ("video", "image")]
+        for name, dtype in meta.dtypes.items():
+            if name.startswith(("observation.image", "image")) and name not in declared:
+                self._note(f"{name} has dtype {dtype!r}, not video or image, and is left out")
         absent = [c for c in declared if meta.dtypes[c] == "video" and not any(meta.existing(c))]
         if absent and absent == declared:
             raise UserError(

@@ -15,6 +15,7 @@ from mlbench.errors import UserError
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 NOT_JSON = "It is not valid JSON: repair it or copy it again"
+JSON_NAMES = {str: "string", int: "number", dict: "object"}
 
 Record = dict[str, Any]
 
@@ -49,7 +50,10 @@ class Metadata:
     def _field(self, name: str, *types: type) -> Any:
         value = self.info.get(name) if isinstance(self.info, dict) else None
         if not isinstance(value, types):
-            raise UserError(f"{self.info_file} has no valid '{name}' (found {value!r})")
+            raise UserError(
+                f"{self.info_file} has no valid '{name}' (found {value!r}). "
+                f"Make it a JSON {JSON_NAMES[types[0]]}"
+            )
         return value
 
     def path(self, episode: int, camera: str | None = None) -> Path:
@@ -60,7 +64,8 @@ class Metadata:
             for name in ("chunk_index", "file_index"):
                 fields[name] = self._cell(self._record(episode), f"{prefix}/{name}")
         else:
-            fields["episode_chunk"] = episode // (self.info.get("chunks_size") or 1000)
+            size = self._field("chunks_size", int, float) if self.info.get("chunks_size") else 1000
+            fields["episode_chunk"] = episode // size
         key = "video_path" if camera else "data_path"
         template = self._field(key, str)
         try:
