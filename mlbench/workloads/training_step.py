@@ -1,7 +1,8 @@
 """The training step that workloads share. A workload subclasses it, and supplies a loss."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +25,19 @@ def compiled(function: Callable[..., Any], compile: bool | str) -> Callable[...,
         return function
     # Static shapes: uneven micro-batches get a graph each, not one slower general graph.
     return torch.compile(function, mode=None if compile is True else compile, dynamic=False)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients, so that outputs can be compared. Each part's mode comes back."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 class TrainingStep:
@@ -49,7 +63,9 @@ class TrainingStep:
         terms: Callable[[Any], float] | None = samples_in,
         logits: Callable[[Any], Tensor] | None = None,
     ) -> None:
-        if not precision._trainable:
+        self._params = [param for param in model.parameters() if param.requires_grad]
+        # precision=stored can bring fp16 weights too.
+        if not precision._trainable or any(p.dtype is torch.float16 for p in self._params):
             raise Skip("An optimizer's small updates vanish in fp16 weights. Use precision=fp16.")
         self.model = model
         self.precision = precision
@@ -60,7 +76,6 @@ class TrainingStep:
         if self._hessian_every and logits is None:
             raise Skip("Sophia-G samples class labels from the model, and this loss has none.")
         self._loss, self._logits, self._clip_norm = loss, logits, clip_norm
-        self._params = [param for param in model.parameters() if param.requires_grad]
 
         self._micro_batches = split(batch, accumulate)
         self._weights = [1.0] * accumulate
@@ -87,9 +102,7 @@ class TrainingStep:
                 self.scaler.scale(loss).backward()
         with phase("optimizer"):
             self._update()
-        if self._hessian_every and self._steps % self._hessian_every == 0:
-            with phase("hessian", every=self._hessian_every):
-                self._refresh_hessian()
+        self._refresh_hessian_if_due()
         self._steps += 1
         assert total is not None
         self._losses["last"] = total
@@ -151,6 +164,12 @@ class TrainingStep:
     def _clip(self) -> None:
         if self._clip_norm is not None:
             nn.utils.clip_grad_norm_(self._params, self._clip_norm)
+
+    def _refresh_hessian_if_due(self) -> None:
+        # Not in `step`: there, `every=` would make the engine await it under any optimizer.
+        if self._hessian_every and self._steps % self._hessian_every == 0:
+            with phase("hessian", every=self._hessian_every):
+                self._refresh_hessian()
 
     def _refresh_hessian(self) -> None:
         """Hand Sophia-G the gradient of the mean loss on labels drawn from the model itself."""
