@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file
 from transformers import GPT2LMHeadModel
 
+from mlbench.engine.drift import drift
 from mlbench.errors import Skip, UserError
 from mlbench.precision import Precision
 from mlbench.workloads.bptt import BPTT
@@ -36,11 +38,6 @@ def build(model, n_latent=5, window=None, batch_size=3, data=None, **precision):
     return BPTT(base, CPU, Precision(CPU, **precision), n_latent, window, batch_size, data)
 
 
-def facts(workload):
-    output = workload.output()
-    return workload.drift(output, output)
-
-
 def test_the_default_model_is_the_published_one():
     with torch.device("meta"):
         model = instantiate(config().model)
@@ -51,7 +48,7 @@ def test_the_default_model_is_the_published_one():
 def test_every_step_leaves_the_reference_gradient(window):
     expected, prefix = load_file(TINY / "expected.safetensors"), f"d5_w{window or 'full'}"
     workload = build(None, window=window, data=FILE)
-    assert facts(workload)["loss"] == pytest.approx(expected[f"{prefix}.loss"].item(), abs=1e-4)
+    assert workload.examine()["loss"] == pytest.approx(expected[f"{prefix}.loss"].item(), abs=1e-4)
     workload.step()
     workload.step()
     wanted = expected[f"{prefix}.grad.transformer.wpe.weight"]
@@ -70,9 +67,10 @@ def test_the_cosine_is_that_of_the_whole_batchs_gradients_without_dropout(tiny):
 
     expected = F.cosine_similarity(gradient(1), gradient(None), dim=0).item()
     workload = build(tiny, window=1, batch_size=6)
-    assert facts(workload)["grad_cosine"] == pytest.approx(expected, abs=1e-5)
+    workload.step()  # its gradient must not count
+    assert workload.examine()["grad_cosine"] == pytest.approx(expected, abs=1e-5)
     assert expected < 0.99 and workload.model.training
-    assert facts(build(tiny))["grad_cosine"] == 1
+    assert build(tiny).examine()["grad_cosine"] == 1
 
 
 @pytest.mark.parametrize(
@@ -86,7 +84,9 @@ def test_the_cosine_is_that_of_the_whole_batchs_gradients_without_dropout(tiny):
 )
 def test_half_precision_gives_nearly_the_same_figures(precision):
     workload = build(None, window=2, data=FILE, **precision)
-    assert facts(workload) == pytest.approx(facts(build(None, window=2, data=FILE)), rel=0.05)
+    exact = build(None, window=2, data=FILE)
+    assert workload.examine() == pytest.approx(exact.examine(), rel=0.05)
+    assert 0 < drift(workload.output(), exact.output())["drift_rel"] < 0.05
     workload.step()
     assert all(parameter.grad is not None for parameter in workload.model.parameters())
 
@@ -94,9 +94,22 @@ def test_half_precision_gives_nearly_the_same_figures(precision):
 def test_a_broken_model_gives_reasons_in_place_of_figures(tiny):
     workload = build(tiny, window=1)
     workload.model.base.transformer.ln_f.weight.data.fill_(torch.nan)
-    found = facts(workload)
+    found = workload.examine()
     assert found["loss"] is None and "not finite" in found["loss_reason"]
     assert found["grad_cosine"] is None and "not finite" in found["grad_cosine_reason"]
+
+
+def test_a_zero_gradient_has_no_cosine(tiny):
+    workload = build(tiny, window=1)
+    for parameter in workload.model.parameters():
+        parameter.data.zero_()
+    found = workload.examine()
+    assert found["loss"] == pytest.approx(math.log(50))
+    assert found["grad_cosine"] is None and "zero" in found["grad_cosine_reason"]
+
+
+def test_a_window_does_not_change_the_output(tiny):
+    assert drift(build(tiny, window=1).output(), build(tiny).output())["drift_max"] == 0
 
 
 def test_stars_follow_the_seed_alone_and_grow_the_vocabulary(tiny):

@@ -24,7 +24,6 @@ STAR_LENGTH = 20
 
 class BPTT:
     task_keys = ("n_latent", "batch_size", "data")
-    always_drift = True  # the cosine needs no baseline: see output()
 
     def __init__(
         self,
@@ -42,7 +41,8 @@ class BPTT:
         self.model = Coconut(model, tokens.latent, window)
         _check_positions(model.config, graphs, n_latent)
         self.notes = _describe(data, graphs)
-        if (size := model.get_input_embeddings().weight.shape[0]) < tokens.size:
+        embedding: Any = model.get_input_embeddings()
+        if (size := len(embedding.weight)) < tokens.size:
             model.resize_token_embeddings(tokens.size, mean_resizing=False)
             self.notes.append(f"vocabulary grown from {size} to {tokens.size} to fit the nodes")
         precision.cast(self.model).to(device).train()
@@ -73,40 +73,46 @@ class BPTT:
         # A user's own builder has no config to read, and is checked when it has been built.
         if (config := config_of(model)) is not None:
             if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
-                cache_keyword(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)
+                model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+                cache_keyword(model_class, config)
             _check_positions(config, graphs, n_latent)
         elif str(model.get("_target_")).startswith("mlbench."):
             raise UserError("bptt needs a transformers model. Use model=symbol or model=hf.")
         _skip_idle_window(n_latent, window)
 
-    def output(self) -> dict[str, Tensor]:
+    def output(self) -> Tensor:
+        """The loss with dropout off, which a precision changes and a window does not."""
+        self.model.eval()
+        with torch.no_grad(), self.precision.autocast():
+            loss = self.model(**self.batch)
+        self.model.train()
+        return loss.cpu()
+
+    def examine(self) -> dict[str, Any]:
         """The loss, and the cosine between this gradient and full BPTT's, with dropout off.
 
         Full BPTT's gradient is computed here, since the baseline may be any point at all.
         """
-        self.model.eval()
-        with torch.no_grad(), self.precision.autocast():
-            loss = self.model(**self.batch)
+        loss = self.output().item()
+        if not math.isfinite(loss):
+            reason = "the loss is not finite"
+            return _unknown("loss", reason) | _unknown("grad_cosine", reason)
         cosine = 1.0
         if self.model.window is not None:
             full = Coconut(self.model.base, self.model.latent_id)
+            self.model.eval()
             cosine = _cosine(self._gradient(self.model), self._gradient(full))
-        self.model.train()
-        return {"loss": loss.cpu(), "grad_cosine": torch.tensor(cosine, dtype=torch.float64)}
-
-    def drift(self, output: dict[str, Tensor], reference: dict[str, Tensor]) -> dict[str, Any]:
-        facts: dict[str, Any] = {name: value.item() for name, value in output.items()}
-        if not math.isfinite(facts["loss"]):
-            facts |= {"loss": None, "loss_reason": "the loss is not finite"}
-        if facts["loss"] is None or not math.isfinite(facts["grad_cosine"]):
-            facts |= {"grad_cosine": None, "grad_cosine_reason": "a gradient is zero or not finite"}
-        return facts
+            self.model.train()
+        if math.isnan(cosine):
+            return {"loss": loss} | _unknown("grad_cosine", "a gradient is zero or not finite")
+        return {"loss": loss, "grad_cosine": cosine}
 
     def _gradient(self, model: Coconut) -> dict[str, Tensor]:
         """The gradient up to a positive factor, on the CPU.
 
         It is summed over slices of the batch, because full BPTT may not fit where a window does.
         """
+        model.zero_grad()
         batch_size = self.counts["samples"]
         rows = max(4, math.ceil(batch_size / 8))
         scale = self.scaler.get_scale()
@@ -131,6 +137,10 @@ def _cosine(a: dict[str, Tensor], b: dict[str, Tensor]) -> float:
 
     norms = math.sqrt(dot(a, a) * dot(b, b))
     return min(dot(a, b) / norms, 1.0) if 0 < norms < math.inf else math.nan
+
+
+def _unknown(name: str, reason: str) -> dict[str, Any]:
+    return {name: None, f"{name}_reason": reason}
 
 
 def _skip_idle_window(n_latent: int, window: int | None) -> None:
