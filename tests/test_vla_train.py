@@ -144,6 +144,23 @@ def test_tiny_model_overfits_one_batch(make):
     assert losses[-1] < 0.1
 
 
+def test_gradients_are_not_clipped(make):
+    workload = make()
+    workload.batch["actions"] *= 100
+    gradient = stepped(workload, 1).model.expert.action_out.weight.grad
+    assert gradient.norm() > 2
+
+
+def test_the_batch_has_two_images_48_tokens_and_every_embodiment(make):
+    batch = make(batch_size=200).batch
+    assert batch["images"].shape == (200, 2, 3, 64, 64)
+    assert batch["images"].min() >= 0 and batch["images"].max() < 1
+    assert batch["instruction"].shape == (200, 48)
+    assert batch["embodiment"].unique().tolist() == list(range(16))
+    for name in ("state", "actions"):
+        assert torch.std_mean(batch[name]) == pytest.approx((1, 0), abs=0.1)
+
+
 def test_every_step_draws_new_noise_and_times(make):
     workload = stepped(make(), 1)
     before = {key: tensor.clone() for key, tensor in workload.batch.items()}

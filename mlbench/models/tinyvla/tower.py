@@ -54,7 +54,8 @@ class Tower(nn.Module):
     def _attend(self, attention: Any, x: Tensor) -> Tensor:
         q, k, v = attention.qkv(x).unflatten(-1, (3, self.config.num_heads, -1)).unbind(2)
         q, k = apply_rotary_pos_emb_vision(q, k, self.cos, self.sin)
-        mixed = nn.functional.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)))
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v)
         return attention.proj(mixed.transpose(1, 2).flatten(2))
 
     def _learned_positions(self) -> Tensor:
