@@ -1,0 +1,167 @@
+"""SmolVLA's arithmetic. What is unusual about it:
+
+- The backbone runs once over the prefix, and only its keys and values are used.
+- Images and language see one another in both directions, but not the state.
+- The expert's self layers see the prefix and earlier actions; its cross layers only the prefix.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import SmolVLMConfig
+from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
+
+from mlbench.errors import UserError
+from mlbench.models.smolvla.config import Config
+from mlbench.models.smolvla.layers import Layer, Linear, Pair, RMSNorm, rope_at
+
+MLP_MULTIPLE = 256
+
+
+class Inputs(NamedTuple):
+    """An observation, resized, tokenised and normalised."""
+
+    images: list[Tensor]  # (batch, 3, height, width) in [-1, 1]; the empty cameras come last
+    image_marks: Tensor  # the three special tokens around each camera, or none
+    tokens: Tensor
+    token_mask: Tensor
+    state: Tensor
+
+    def to(self, device: torch.device) -> "Inputs":
+        images, *others = self
+        return Inputs([image.to(device) for image in self.images], *(t.to(device) for t in others))
+
+
+class Context(NamedTuple):
+    """All that the expert needs of the prefix. It is the same for every denoising step."""
+
+    memories: list[Pair]
+    self_rope: Pair
+    self_mask: Tensor
+    cross_rope: Pair
+    cross_mask: Tensor
+
+
+class Network(nn.Module):
+    def __init__(self, config: Config, backbone: SmolVLMConfig) -> None:
+        super().__init__()
+        text = backbone.get_text_config()
+        depth = text.num_hidden_layers
+        if config.num_vlm_layers > 0:
+            depth = min(depth, config.num_vlm_layers)
+        if config.num_expert_layers > 0 and config.num_expert_layers != depth:
+            raise UserError(
+                f"config.json has num_expert_layers {config.num_expert_layers}, but the expert "
+                f"needs one layer for each of the backbone's {depth}. Correct it."
+            )
+        width = text.hidden_size
+        expert = int(width * config.expert_width_multiplier)
+        inner = MLP_MULTIPLE * math.ceil(4 * (2 * expert // 3) / MLP_MULTIPLE)
+        self.config, self.head_dim = config, text.head_dim
+
+        self.vision = SmolVLMVisionTransformer(backbone.vision_config)
+        self.connector = SmolVLMConnector(backbone)
+        self.embed_tokens = nn.Embedding(text.vocab_size, width)
+        self.state_proj = Linear(config.max_state_dim, width)
+        self.text_layers = nn.ModuleList(
+            Layer(text, width, text.intermediate_size) for _ in range(depth)
+        )
+        # Never run, but checkpoints hold them and LeRobot keeps them in memory.
+        self.text_norm = RMSNorm(width)
+        self.lm_head = Linear(width, text.vocab_size, bias=False)
+
+        self.action_in_proj = Linear(config.max_action_dim, expert)
+        self.action_time_mlp_in = Linear(2 * expert, expert)
+        self.action_time_mlp_out = Linear(expert, expert)
+        self.expert_layers = nn.ModuleList(
+            Layer(text, expert, inner, config.is_cross_layer(i)) for i in range(depth)
+        )
+        self.expert_norm = RMSNorm(expert, text.rms_norm_eps)
+        self.action_out_proj = Linear(expert, config.max_action_dim)
+
+    def see(self, images: list[Tensor]) -> list[Tensor]:
+        """Each camera's tokens. One camera at a time, as their sizes may differ."""
+        projection = self.connector.modality_projection.proj.weight
+        seen = [self.vision(image.to(self.vision.dtype)).last_hidden_state for image in images]
+        return [self.connector(patches.to(projection.dtype)) for patches in seen]
+
+    def read(self, sights: list[Tensor], inputs: Inputs) -> Context:
+        """Run the backbone over the prefix."""
+        h, valid, is_state = self.embed_prefix(sights, inputs)
+        rope = rope_at(valid.cumsum(1) - 1, self.head_dim)
+        visible = valid[:, None, None, :]
+        mask = visible & (is_state[:, None] | ~is_state[None, :])
+        memories = []
+        for layer, expert_layer in zip(self.text_layers, self._expert_layers(), strict=True):
+            h, memory = layer(h, rope, mask)
+            memories.append(expert_layer.self_attn.translate(memory))
+
+        steps = torch.arange(self.config.chunk_size, device=valid.device)
+        causal = (steps[:, None] >= steps[None, :]).expand(len(valid), 1, -1, -1)
+        cross_mask = visible.expand(-1, -1, len(steps), -1)
+        return Context(
+            memories,
+            self_rope=rope_at(valid.sum(1, keepdim=True) + steps, self.head_dim),
+            self_mask=torch.cat([cross_mask, causal], -1),
+            cross_rope=rope_at(steps[None], self.head_dim),
+            cross_mask=cross_mask,
+        )
+
+    def embed_prefix(self, sights: list[Tensor], inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+        """The embeddings, which of them are valid, and which position is the state's."""
+        batch, width = len(inputs.state), self.embed_tokens.embedding_dim
+        marks = self.embed_tokens(inputs.image_marks).expand(batch, -1, -1)
+        present = len(sights) - max(self.config.empty_cameras, 0)
+        parts: list[tuple[Tensor, Tensor | bool]] = []
+        for camera, sight in enumerate(sights):
+            scaled = sight.float() * width**0.5
+            parts += [(marks[:, :2], True), (scaled, camera < present), (marks[:, 2:], True)]
+        parts.append((self.embed_tokens(inputs.tokens).float() * width**0.5, inputs.token_mask))
+        parts.append((self.state_proj(inputs.state)[:, None], True))
+        h = torch.cat([part.float() for part, _ in parts], 1)
+        valid = torch.cat([h.new_ones(x.shape[:2], dtype=torch.bool) & ok for x, ok in parts], 1)
+        length = h.shape[1]
+        padding = max(self.config.prefix_length - length, 0)
+        is_state = torch.arange(length + padding, device=h.device) == length - 1
+        return F.pad(h, (0, 0, 0, padding)), F.pad(valid, (0, padding)), is_state
+
+    def velocity(self, x: Tensor, time: Tensor, context: Context) -> Tensor:
+        """`time` is one row of `time_embeddings`."""
+        actions = self.action_in_proj(x).float()
+        h = self.action_time_mlp_in(torch.cat([actions, time.expand_as(actions)], -1))
+        h = self.action_time_mlp_out(F.silu(h))
+        for layer, memory in zip(self._expert_layers(), context.memories, strict=True):
+            if layer.self_attn.cross:
+                h, _ = layer(h, context.cross_rope, context.cross_mask, memory)
+            else:
+                h, _ = layer(h, context.self_rope, context.self_mask, memory)
+        return self.action_out_proj(self.expert_norm(h)).float()
+
+    def time_embeddings(self, num_steps: int) -> Tensor:
+        """A row for each step from t = 1 down. In float64 on the CPU: angles reach 1571."""
+        config = self.config
+        times = torch.tensor([1 - k / num_steps for k in range(num_steps)], dtype=torch.float32)
+        shares = torch.linspace(0, 1, self.action_in_proj.out_features // 2, dtype=torch.float64)
+        periods = config.min_period * (config.max_period / config.min_period) ** shares
+        angles = 2 * math.pi * times.double()[:, None] / periods
+        return torch.cat([angles.sin(), angles.cos()], 1).float()
+
+    def _expert_layers(self) -> list[Layer]:
+        return [layer for layer in self.expert_layers if isinstance(layer, Layer)]
+
+
+def denoise(
+    velocity: Callable[[Tensor, Tensor, Context], Tensor],
+    context: Context,
+    noise: Tensor,
+    times: Tensor,
+) -> Tensor:
+    """Euler steps from noise to normalised actions, summed in fp32."""
+    x = noise
+    for time in times:
+        x = x - velocity(x, time, context) / len(times)
+    return x
