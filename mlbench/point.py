@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,6 +79,12 @@ def short_names(keys: Iterable[str], taken: Collection[str] = ()) -> dict[str, s
         return word if first_claim and word not in taken else key
 
     return {key: name(key, word) for key, word in last.items()}
+
+
+def varying(labels: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys on which the points differ, in order of first appearance."""
+    keys = dict.fromkeys(key for own in labels for key in own)
+    return [key for key in keys if len({json.dumps(own.get(key)) for own in labels}) > 1]
 
 
 def show(value: Any) -> str:

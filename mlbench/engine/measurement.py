@@ -1,0 +1,43 @@
+"""All that the engine learns about one point."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlbench.engine.budget import Pace
+from mlbench.errors import Failure
+from mlbench.point import Point
+
+
+@dataclass
+class Timing:
+    """One point's side of a group's rounds."""
+
+    pairing: str  # "tight", "loose", or "none" when it was timed alone
+    sets: list[dict[str, Any]] = field(default_factory=list)
+    every: dict[str, int] = field(default_factory=dict)
+    stopped_by: str | None = None
+
+
+@dataclass(eq=False)
+class Measurement:
+    point: Point
+    folder: Path  # for its log and its trace
+    failure: Failure | None = None
+    probe: dict[str, Any] = field(default_factory=dict)
+    footprint: dict[str, int] = field(default_factory=dict)  # a worker's bytes, by kind of memory
+    pace: Pace = field(init=False)
+    facts: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    timing: Timing | None = None
+    baseline: "Measurement | None" = None
+    baseline_timing: Timing | None = None  # from the same rounds as `timing`
+    spent_s: float = 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.point.config["measure"]
+
+    @property
+    def device(self) -> dict[str, Any]:
+        return self.point.config["device"]
