@@ -1,0 +1,13 @@
+# @package _global_
+# What do half-precision weights and 4 denoising steps save, and how far do the actions move?
+#   python -m mlbench experiment=vla_infer model.checkpoint=DIR workload.dataset=DIR
+# The baseline is the workload's own: fp32 at the checkpoint's step count.
+defaults:
+  - override /workload: vla_infer
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      precision: fp32,fp16_weights
+      sweep.num_steps: 10,4

@@ -1,0 +1,138 @@
+"""One SmolVLA call: a chunk of actions at batch 1, from inputs that are ready on the device."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlbench.errors import UserError
+from mlbench.models.smolvla.network import Inputs, denoise
+from mlbench.models.smolvla.policy import SmolVLA, check_weights, step_count
+from mlbench.models.smolvla.presets import FULL, TINY
+from mlbench.models.smolvla.source import open_source
+from mlbench.phases import phase
+from mlbench.precision import DTYPES, Precision
+from mlbench.workloads.action_drift import ActionDrift
+from mlbench.workloads.training_step import compiled
+from mlbench.workloads.vla_observations import Observations
+
+_PRESETS = {"mlbench.models.smolvla.build": FULL, "mlbench.models.smolvla.build_tiny": TINY}
+_WRONG_MODEL = "vla_infer needs a SmolVLA. Use model=smolvla or model=smolvla_tiny."
+
+
+class VLAInfer:
+    latency = True
+    always_drift = True
+    task_keys = ("dataset", "episode", "frames", "task", "cameras")
+
+    def __init__(
+        self,
+        model: SmolVLA,
+        device: torch.device,
+        precision: Precision,
+        compile: bool | str,
+        num_steps: int | None,
+        dataset: str | None,
+        episode: int,
+        frames: int | list[int],
+        task: str | None,
+        cameras: list[str] | None,
+        gripper: list[int] | None,
+        gripper_threshold: float,
+    ) -> None:
+        if not isinstance(model, SmolVLA):
+            raise UserError(_WRONG_MODEL)
+        source, network = model.source, model.network
+        config = source.config
+        # One draw on the CPU serves every frame, so that all points and devices start alike.
+        self.noise = torch.randn(1, config.chunk_size, config.max_action_dim).to(device)
+        self.times = network.time_embeddings(step_count(source, num_steps, "sweep.num_steps"))
+        self.times = self.times.to(device)
+        self.errors = ActionDrift(config.action_width, gripper, gripper_threshold)
+        self.observations = Observations(source, dataset, episode, frames, task, cameras)
+        self.inputs = self.observations.inputs(self.observations.frames[0]).to(device)
+        self.model = precision.cast(model).to(device)
+        self.device, self.precision, self.compile = device, precision, compile
+        self.see = compiled(network.see, compile)
+        self.read = compiled(network.read, compile)
+        self.velocity = compiled(network.velocity, compile)
+        self.counts = {"chunks": 1}
+
+    def step(self) -> None:
+        self._act(self.inputs)
+
+    def output(self) -> Tensor:
+        """The actions that the robot would execute, for each frame."""
+        executed = self.model.source.config.n_action_steps
+        every = (self.observations.inputs(frame) for frame in self.observations.frames)
+        return torch.cat([self._act(one.to(self.device))[:, :executed].cpu() for one in every])
+
+    def drift(self, output: Tensor, reference: Tensor) -> dict[str, Any]:
+        # The other frames were read only for the output, so the files are looked at again.
+        return self.errors.compare(output, reference, self.observations.frames) | self._unchanged()
+
+    def notes(self) -> list[str]:
+        return self.model.source.notes + self.observations.notes
+
+    def facts(self) -> dict[str, Any]:
+        names = {dtype: name for name, dtype in DTYPES.items()}
+        sizes: Counter[str] = Counter()
+        for weight in self.model.parameters():
+            sizes[names.get(weight.dtype, str(weight.dtype))] += weight.nbytes
+        return self._unchanged() | {
+            "weight_dtypes": "+".join(name for name, _ in sizes.most_common()),
+            "weight_mib": sizes.total() / 2**20,
+            "robot_units": self.model.source.robot_units,
+        }
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{path} changed during the run, so points may have read different data. Run again "
+            "once nothing writes to it."
+            for path in self._changed()
+        ]
+
+    @staticmethod
+    def check(
+        model: dict[str, Any] | None,
+        num_steps: int | None,
+        dataset: str | None,
+        episode: int,
+        frames: int | list[int],
+        task: str | None,
+        cameras: list[str] | None,
+        gripper: list[int] | None,
+        gripper_threshold: float,
+    ) -> dict[str, int]:
+        target = str((model or {}).get("_target_"))
+        if model is None or target not in _PRESETS:
+            if model is None or target.startswith("mlbench."):
+                raise UserError(_WRONG_MODEL)
+            return {}  # a user's own builder is checked once it has run
+        source = open_source(_PRESETS[target], **{k: v for k, v in model.items() if k[0] != "_"})
+        steps = step_count(source, num_steps, "sweep.num_steps")
+        check_weights(source)
+        ActionDrift(source.config.action_width, gripper, gripper_threshold)
+        observations = Observations(source, dataset, episode, frames, task, cameras)
+        for frame in observations.frames:
+            observations.inputs(frame)
+        return {"num_steps": steps}
+
+    def _act(self, inputs: Inputs) -> Tensor:
+        if self.compile:  # or CUDA graphs would overwrite one phase's output in the next
+            torch.compiler.cudagraph_mark_step_begin()
+        with torch.no_grad(), self.precision.autocast():
+            with phase("vision"):
+                sights = self.see(inputs.images)
+            with phase("prefix"):
+                context = self.read(sights, inputs)
+            with phase("denoise"):
+                denoised = denoise(self.velocity, context, self.noise, self.times)
+                return self.model.source.preparation.actions(denoised)
+
+    def _changed(self) -> list[Any]:
+        return self.model.source.snapshot.changed() + self.observations.snapshot.changed()
+
+    def _unchanged(self) -> dict[str, bool]:
+        return {"source_unchanged": not self._changed()}
