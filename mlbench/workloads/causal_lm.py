@@ -46,9 +46,7 @@ class CausalLMStep(TrainingStep):
         if attention is not None:
             _set_attention(model, attention, device, precision)
         if checkpointing:
-            if not model.supports_gradient_checkpointing:
-                raise Skip(f"{type(model).__name__} has no activation checkpointing")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            _set_checkpointing(model)
 
         # A generator of its own, so that the tokens do not depend on what the build drew.
         generator = torch.Generator().manual_seed(torch.initial_seed())
@@ -100,6 +98,13 @@ def _check_positions(config: PreTrainedConfig, seq_len: int) -> None:
             f"sweep.seq_len={limit} or less, or with random weights "
             f"++model.max_position_embeddings={seq_len}."
         )
+
+
+def _set_checkpointing(model: PreTrainedModel) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise Skip(f"{type(model).__name__} has no activation checkpointing")
+    renamed = getattr(model, "activation_checkpointing_enable", None)  # in later transformers
+    (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
 
 
 def _set_attention(

@@ -1,0 +1,76 @@
+"""Building workloads from the real config tree, as a worker does, but in this process."""
+
+import contextlib
+import functools
+from pathlib import Path
+
+import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+
+from mlbench import phases
+from mlbench.engine import build
+from mlbench.optim.factory import OptimizerFactory
+from mlbench.precision import Precision
+
+CONF = Path(__file__).parents[1] / "conf"
+CPU = torch.device("cpu")
+OPTIMIZERS = ["adamw", "nadamw", "lion", "muon", "sophia_g", "adafactor", "sgd"]
+
+
+@functools.cache
+def composed(*overrides):
+    with initialize_config_dir(str(CONF), version_base=None):
+        return compose("config", list(overrides), return_hydra_config=True)
+
+
+def config_of(*overrides):
+    config = OmegaConf.to_container(composed(*overrides))
+    del config["hydra"]
+    return config
+
+
+def optimizer(name="adamw", **settings):
+    return OptimizerFactory(config_of(f"optimizer={name}")["optimizer"] | settings)
+
+
+def precision(name="fp32", device=CPU):
+    return Precision(device, **OmegaConf.load(CONF / "precision" / f"{name}.yaml"))
+
+
+def checked(*overrides):
+    config = config_of(*overrides)
+    build.check(build.workload_class(config, None), config)
+    return config
+
+
+def built(*overrides, device=CPU):
+    config = checked(*overrides)
+    cls = build.workload_class(config, None)
+    return build.build(cls, config, device, Precision(device, **config["precision"]))
+
+
+def stepped(workload, steps):
+    for _ in range(steps):
+        workload.step()
+    return workload
+
+
+def weights_of(model):
+    return torch.cat([param.detach().flatten().cpu() for param in model.parameters()])
+
+
+@contextlib.contextmanager
+def listening(on_entry=lambda name, every: (name, every)):
+    """Yields a list that gains an item for each phase entered."""
+    seen = []
+
+    def listener(name, every):
+        seen.append(on_entry(name, every))
+        return contextlib.nullcontext()
+
+    phases.listener = listener
+    try:
+        yield seen
+    finally:
+        phases.listener = None
