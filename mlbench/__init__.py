@@ -1,6 +1,33 @@
 """What a PyTorch step costs, and what a change does to it. Importing this never imports torch."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from mlbench.errors import Skip
 from mlbench.phases import phase
 
-__all__ = ["Skip", "phase"]
+if TYPE_CHECKING:
+    from mlbench.api import compare
+    from mlbench.results import load, load_timings
+    from mlbench.workloads.from_function import inference, training
+
+__all__ = ["Skip", "compare", "inference", "load", "load_timings", "phase", "training"]
+
+# On first use, so that a workload which only marks phases pays for nothing else.
+_HOMES = {
+    "compare": "api",
+    "load": "results",
+    "load_timings": "results",
+    "inference": "workloads.from_function",
+    "training": "workloads.from_function",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mlbench' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mlbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

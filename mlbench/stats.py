@@ -30,6 +30,9 @@ class Estimate(NamedTuple):
             return Estimate(self.value * factor, None, None)
         return Estimate(self.value * factor, self.low * factor, self.high * factor)
 
+    def inverse(self) -> "Estimate":
+        return Estimate(1 / self.value, self.high and 1 / self.high, self.low and 1 / self.low)
+
 
 def typical(sets: Sets) -> Estimate | None:
     """The geometric mean of the sets' medians, with Student's t interval on the log scale.
@@ -66,6 +69,13 @@ def verdict(estimate: Estimate) -> str:
     if low > 1 + DIFFERENT:
         return "slower"
     return "same" if low >= 1 - SAME and high <= 1 + SAME else "unclear"
+
+
+def differ(a: Estimate, b: Estimate) -> bool:
+    """Whether the intervals lie apart, and the values by more than counts as the same."""
+    if a.low is None or a.high is None or b.low is None or b.high is None:
+        return False
+    return (a.low > b.high or b.low > a.high) and abs(a.value / b.value - 1) > SAME
 
 
 def half_width(estimate: Estimate | None) -> float:

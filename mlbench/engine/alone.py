@@ -56,22 +56,23 @@ class Runner:
                 measurement.probe["profile"] = _profile(worker, measurement)
             measurement.probe["flops"] = _flops(worker, measurement, seconds)
         if "examine" in found["offers"]:
-            self._add_facts(measurement, "examine")
+            measurement.facts |= self._ask(measurement, "examine")
 
     def save_output(self, baseline: Measurement) -> None:
-        self._add_facts(baseline, "drift", path=self._output(baseline), is_baseline=True)
+        baseline.drift = self._ask(baseline, "drift", path=self._output(baseline), is_baseline=True)
 
     def compare_output(self, measurement: Measurement, baseline: Measurement) -> None:
         if "output" not in measurement.probe["offers"]:
             return
         if baseline.failure:
-            measurement.facts["drift_reason"] = f"the baseline has no output ({baseline.failure})"
+            measurement.drift["drift_reason"] = f"the baseline has no output ({baseline.failure})"
         elif difference := task_difference(baseline, measurement):
-            measurement.facts["drift_reason"] = difference
+            measurement.drift["drift_reason"] = difference
         elif not (self._pool.scratch / baseline.point.id / "output.pt").exists():
-            measurement.facts["drift_reason"] = "the baseline gave no output"
+            measurement.drift["drift_reason"] = "the baseline gave no output"
         else:
-            self._add_facts(measurement, "drift", path=self._output(baseline), is_baseline=False)
+            path = self._output(baseline)
+            measurement.drift = self._ask(measurement, "drift", path=path, is_baseline=False)
 
     def forget(self, measurement: Measurement) -> None:
         shutil.rmtree(self._pool.scratch / measurement.point.id, ignore_errors=True)
@@ -81,17 +82,16 @@ class Runner:
         folder.mkdir(exist_ok=True)
         return str(folder / "output.pt")
 
-    def _add_facts(self, measurement: Measurement, command: str, **keywords: Any) -> None:
+    def _ask(self, measurement: Measurement, command: str, **keywords: Any) -> dict[str, Any]:
         """In a worker of its own, which has never stepped and whose memory is not reported."""
         try:
             with self.worker(measurement) as worker:
                 worker.call("build", pickled=measurement.point.pickled)
-                measurement.facts |= worker.call(command, **keywords)
+                return worker.call(command, **keywords)
         except Failure as failure:
             if failure.status not in ("oom", "skipped"):
                 raise
-            # The step itself fits, so its times stand.
-            measurement.facts[f"{command}_reason"] = failure.reason
+            return {f"{command}_reason": failure.reason}  # the step itself fits: its times stand
 
 
 def task_difference(baseline: Measurement, other: Measurement) -> str | None:

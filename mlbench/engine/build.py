@@ -25,7 +25,11 @@ from mlbench.precision import Precision
 def locate(target: str, key: str) -> Any:
     """Import `module.name`. A name that is absent is bad input; a module that raises is not."""
     module_name, _, name = target.rpartition(".")
-    if not module_name or target.endswith(".py") or not all(map(str.isidentifier, target.split("."))):
+    if (
+        not module_name
+        or target.endswith(".py")
+        or not all(map(str.isidentifier, target.split(".")))
+    ):
         raise UserError(f"{key} is {target!r}. Give module.Name, as in my_file.Train.")
     top = module_name.partition(".")[0]
     if top not in sys.modules and importlib.util.find_spec(top) is None:

@@ -28,6 +28,7 @@ class Measurement:
     footprint: dict[str, int] = field(default_factory=dict)  # a worker's bytes, by kind of memory
     pace: Pace = field(init=False)
     facts: dict[str, Any] = field(default_factory=dict)
+    drift: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     timing: Timing | None = None
     baseline: "Measurement | None" = None

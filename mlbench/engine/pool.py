@@ -35,7 +35,9 @@ class Pool:
         quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
         with far_end, open(self.scratch / "server.log", "wb") as log:
             self._process = subprocess.Popen(
-                server.python_command(server.__name__, "serve", far_end.fileno(), str(self.scratch)),
+                server.python_command(
+                    server.__name__, "serve", far_end.fileno(), str(self.scratch)
+                ),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

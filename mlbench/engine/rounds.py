@@ -70,7 +70,9 @@ class Group:
             if not rounds or not self._members:
                 stopped_by = "budget"
                 break
-            slices = budget.spread(fixed_steps, budget.FIXED_ROUNDS) if fixed_steps else [0] * rounds
+            slices = (
+                budget.spread(fixed_steps, budget.FIXED_ROUNDS) if fixed_steps else [0] * rounds
+            )
             set_s = overhead_s + len(slices) * round_s
             least = ((fixed_sets or stats.FEWEST_SETS) - done) * set_s
             most = least if fixed_sets else min(left, (budget.MOST_SETS - done) * set_s)
@@ -127,7 +129,9 @@ class Group:
         turn.worker = turn.stack.enter_context(self._runner.worker(measurement))
         turn.worker.call("build", pickled=measurement.point.pickled)
         fixed = measurement.settings["warmup"]
-        warm = turn.worker.call("warm_up", steps=measurement.pace.warmup if fixed is None else fixed)
+        warm = turn.worker.call(
+            "warm_up", steps=measurement.pace.warmup if fixed is None else fixed
+        )
         turn.worker.find_children()
         turn.cpu_s, turn.graphs = warm["cpu_s"], warm["graphs"]
         turn.result = {"pid": turn.worker.pid, "warmup_ms": warm["warmup_ms"], "rounds": []}

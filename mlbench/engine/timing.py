@@ -53,7 +53,7 @@ class Timer:
         try:
             synchronize()
             start = clock()
-            for self._index in range(steps):  # noqa: B020
+            for self._index in range(steps):
                 step()
                 if self._latency:
                     synchronize()

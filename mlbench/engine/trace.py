@@ -12,7 +12,9 @@ from mlbench.device import Device
 OPERATORS = 10
 
 
-def trace(step: Callable[[], object], device: Device, steps: int, path: str) -> list[dict[str, Any]]:
+def trace(
+    step: Callable[[], object], device: Device, steps: int, path: str
+) -> list[dict[str, Any]]:
     on_cuda = device.torch_device.type == "cuda"
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
     marked = {"step"}

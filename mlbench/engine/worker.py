@@ -105,7 +105,9 @@ class Commands:
                 build_s = time.perf_counter() - start
             self._progress()
             expects_periodic = probe.declares_periodic(self._workload)
-            found = probe.run_steps(self._timer, self._device, self._step, seconds, expects_periodic)
+            found = probe.run_steps(
+                self._timer, self._device, self._step, seconds, expects_periodic
+            )
         if self._device.torch_device.type != "cuda" and torch.cuda.is_initialized():
             raise UserError(
                 "The class used CUDA while the CPU was measured. Give its constructor a `device` "

@@ -65,7 +65,10 @@ class Composer:
             chosen = {group: whole.hydra.runtime.choices.get(group) for group in GROUPS}
             config: Any = OmegaConf.to_container(whole)
             del config["hydra"]
-            self._composed[groups] = ({"model": None, "optimizer": None, "sweep": {}} | config, chosen)
+            self._composed[groups] = (
+                {"model": None, "optimizer": None, "sweep": {}} | config,
+                chosen,
+            )
         config, choices = copy.deepcopy(self._composed[groups])
         for setting in settings:
             group = setting.key.partition(".")[0]
@@ -166,4 +169,6 @@ def _resolved(config: dict[str, Any]) -> Any:
         return OmegaConf.to_container(OmegaConf.create(config), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
-        raise UserError(f"{error.full_key} cannot be resolved: {cause}. Give it a value.") from error
+        raise UserError(
+            f"{error.full_key} cannot be resolved: {cause}. Give it a value."
+        ) from error

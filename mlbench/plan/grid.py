@@ -31,7 +31,9 @@ class Grid:
         self.whole = self.composer.whole([axis[0] for axis in axes.values()], self.hydra_overrides)
         hydra = self.whole.hydra
         self.launcher: str = hydra.runtime.choices["hydra/launcher"]
-        chosen = [f"{key}={hydra.runtime.choices[key]}" for key in ("hydra/launcher", "hydra/sweeper")]
+        chosen = [
+            f"{key}={hydra.runtime.choices[key]}" for key in ("hydra/launcher", "hydra/sweeper")
+        ]
         _check_plugins(chosen, self.composer)
         params = (hydra.sweeper.params or {}).items()
         axes = _by_key([self._parse(f"{key}={value}") for key, value in params]) | axes

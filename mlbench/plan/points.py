@@ -57,7 +57,9 @@ class Planner:
         pinned = self._grid.pinned
         defaults = self._grid.rule(config, "cpu" if self._on_cpu else "gpu")
         whole_sweep = "sweep." if "sweep" in pinned else "\0"
-        defaults = [s for s in defaults if s.key not in pinned and not s.key.startswith(whole_sweep)]
+        defaults = [
+            s for s in defaults if s.key not in pinned and not s.key.startswith(whole_sweep)
+        ]
         return [*defaults, *cell]
 
     def _point(self, cell: list[Setting], over: Sequence[Setting] = ()) -> Point:

@@ -29,7 +29,9 @@ def check_device(device: dict[str, Any], torch: dict[str, Any]) -> None:
     kind, index = device["type"], device["index"]
     count = {"cpu": 1, "cuda": len(torch["gpus"]), "mps": int(torch["mps"])}[kind]
     if not count:
-        build = " (this torch is built without CUDA)" if kind == "cuda" and not torch["cuda"] else ""
+        build = (
+            " (this torch is built without CUDA)" if kind == "cuda" and not torch["cuda"] else ""
+        )
         raise UserError(f"No {kind} device is available{build}. Use device=cpu or device=auto.")
     if index >= count:
         raise UserError(f"device.index={index}, but there is {count} {kind} device. Count from 0.")

@@ -83,4 +83,6 @@ def _check(node: dict[str, Any], key: str, rule: dict[str, Any], prefix: str = "
     elif is_number and value == int(value) and rule["min"] <= value <= rule.get("max", math.inf):
         node[key] = int(value)
     else:
-        refuse(f"a whole number from {rule['min']}" + (f" to {rule['max']}" if "max" in rule else ""))
+        refuse(
+            f"a whole number from {rule['min']}" + (f" to {rule['max']}" if "max" in rule else "")
+        )

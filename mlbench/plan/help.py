@@ -1,0 +1,65 @@
+"""`--help`, from the config tree, so that a user's own workloads are listed too."""
+
+import textwrap
+
+from mlbench.errors import UserError
+from mlbench.plan.compose import Composer
+from mlbench.plan.request import Setting
+from mlbench.point import show
+
+_USAGE = """\
+What a PyTorch step costs, and what a change does to its time, memory and output.
+
+usage: python -m mlbench [key=value ...] [-m] [--config-dir DIR] [--cfg]
+       python -m mlbench check [key=value ...]    what this machine can resolve today
+       python -m mlbench resume DIR               finish a sweep
+       python -m mlbench report DIR ...           rebuild a report, print a table, or gate CI
+       python -m mlbench cast SRC DST --dtype D   copy a SmolVLA checkpoint in 16 bits
+
+  -m, --multirun    sweep over values separated by commas
+  --config-dir DIR  add your own workloads, models and experiments
+  --cfg             print the first point's config, before any smaller sizes for a CPU
+"""
+_EXAMPLES = """
+Other keys:
+  compile=true, seed=0, device.index=0, device.threads=2
+  +baseline.<column>=value  compare each point with the same point at that value
+  hydra.sweep.dir=DIR       the output folder; the same command there measures what is missing
+  measure.seconds=20        the time budget per point; also measure.timeout, .memory_gib,
+                            .interval, .sets, .steps, .warmup and .profile
+
+Examples:
+  python -m mlbench workload=bptt sweep.n_latent=0,5,10,15,20 -m
+  python -m mlbench workload=lm_train precision=fp32,bf16 -m
+  python -m mlbench workload=optimizers model=decoder_tiny optimizer=adamw,lion -m
+  python -m mlbench workload=custom workload._target_=my_module.Train +sweep.batch_size=8,16 -m"""
+
+
+def help_text(config_dir: str | None) -> str:
+    composer = Composer(config_dir)
+    lines = [_USAGE, "Workloads (workload=NAME) and their sweep keys:"]
+    for name in composer.options("workload"):
+        try:
+            config = composer.whole([Setting("workload", name)])
+        except UserError as error:
+            lines.append(_entry(name, str(error)))
+            continue
+        sweep = config.get("sweep") or {}
+        keys = " ".join(f"sweep.{key}={show(sweep[key])}" for key in sweep if _is_plain(sweep[key]))
+        lines.append(_entry(name, config.rules.question or ""))
+        lines.append(_entry("", keys or "+sweep.<argument>=… for each argument of the class"))
+    lines.append("\nGroups:")
+    for group in ("model", "device", "precision", "optimizer", "experiment"):
+        lines.append(_entry(group, ", ".join(composer.options(group))))
+    return "\n".join([*lines, _EXAMPLES])
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or isinstance(value, str | int | float)
+
+
+def _entry(name: str, text: str) -> str:
+    return (
+        textwrap.fill(text, 100, initial_indent=f"  {name:<11} ", subsequent_indent=" " * 14)
+        or f"  {name}"
+    )

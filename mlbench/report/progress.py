@@ -1,0 +1,95 @@
+"""What the user sees during a sweep, on standard error: a bar on a terminal, else plain lines."""
+
+import sys
+import textwrap
+import time
+from datetime import timedelta
+from typing import Any, Self
+
+from rich import progress
+from rich.console import Console
+from rich.table import Column
+
+from mlbench.report.text import WIDTH, printable
+
+_REFRESH_S = 0.5  # drawing takes a core from the step
+_TRACEBACK_LINES = 6
+
+
+class Progress:
+    def __init__(self, silent: bool = False) -> None:
+        self.total = 0
+        self._done = 0
+        self._silent = silent
+        self._what = ""
+        self._end: float | None = None
+        self._drawn = self._start = time.monotonic()
+        self._console = Console(stderr=True, markup=False, highlight=False, force_jupyter=False)
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=24),
+            progress.TextColumn(
+                "{task.description}", markup=False, table_column=Column(no_wrap=True)
+            ),
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=silent or not sys.stderr.isatty(),
+        )
+        self._task = self._bar.add_task("", total=1)
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def update(self, what: str, seconds_left: float | None) -> None:
+        self._what = printable(what)
+        self._end = None if seconds_left is None else time.monotonic() + seconds_left
+        self._draw()
+
+    def refresh(self) -> None:
+        if time.monotonic() - self._drawn > _REFRESH_S:
+            self._draw()
+
+    def say(self, text: str) -> None:
+        self._print(textwrap.fill(printable(text), WIDTH, subsequent_indent="  "))
+
+    def finished(self, title: str, record: dict[str, Any]) -> None:
+        self._done += 1
+        line = f"[{self._done}/{self.total}] {title}: {record['status']}"
+        if record["status"] != "ok":
+            self.say(f"{line}: {record['reason']}")
+        elif self._bar.disable:
+            self.say(line + (f", {self._left()}" if self._done < self.total else ""))
+        if record["status"] == "error" and record["traceback"]:
+            for text in record["traceback"].splitlines()[1:][-_TRACEBACK_LINES:]:
+                self._print(f"    {printable(text)}"[:WIDTH])
+
+    def _print(self, text: str) -> None:
+        if self._silent:
+            return
+        if self._bar.disable:
+            print(text, file=sys.stderr, flush=True)
+        else:
+            self._console.print(text)
+
+    def _left(self) -> str:
+        if self._end is None:
+            return "time left unknown"
+        if (seconds := round(self._end - time.monotonic())) < 0:
+            return "longer than expected"
+        return f"about {timedelta(seconds=seconds)} left"
+
+    def _draw(self) -> None:
+        self._drawn = now = time.monotonic()
+        if not self._bar.disable:
+            share = (now - self._start) / (max(self._end, now) - self._start) if self._end else 0
+            count = f"{self._done}/{self.total}, {self._left()}: " if self.total else ""
+            text = f"{count}{self._what}"[: self._console.width - 26]
+            self._bar.update(self._task, completed=min(share, 0.99), description=text, refresh=True)

@@ -1,0 +1,221 @@
+"""One sweep's table as text, for any medium: constants in the heading, and the rest in columns."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from mlbench.figures import phase_column, phase_times
+from mlbench.point import show, varying
+from mlbench.report import text
+from mlbench.report.answer import answer, drift_columns, titles, work_differs
+from mlbench.results import Result
+
+LOAD_MARK = "*"
+_NAMED = 4  # points that a note lists
+
+
+@dataclass
+class Column:
+    header: str  # it may be broken at its spaces
+    cells: list[str]
+    numeric: bool = True
+
+
+@dataclass
+class Table:
+    question: str | None
+    heading: list[str]
+    labels: list[Column]
+    columns: list[list[Column]]  # in runs that belong side by side, the most important first
+    legend: list[str]
+    failures: list[str]
+    warnings: list[str]
+    answer: list[str]
+
+
+def table(results: Sequence[Result]) -> Table:
+    labels = [result.labels for result in results]
+    keys = varying(labels)
+    questions = {result.record["config"]["rules"]["question"] for result in results}
+    against, note = _baselines(results)
+    legend = [note] if note else []
+    if any(result.values.get("under_load") for result in results):
+        legend.append(f"{LOAD_MARK} taken under other processes' load: times and rates read slow")
+    return Table(
+        question=questions.pop() if len(questions) == 1 else None,
+        heading=list(_heading(results, keys)),
+        labels=[Column(key, [show(own[key]) for own in labels], numeric=False) for key in keys],
+        columns=[*_main_columns(results), *against, *([c] for c in _other_columns(results))],
+        legend=legend,
+        failures=_by_text(results, _reasons),
+        warnings=_warnings(results),
+        answer=answer(results),
+    )
+
+
+def _heading(results: Sequence[Result], varied: Sequence[str]) -> Iterator[str]:
+    constant = {k: v for k, v in results[0].labels.items() if k not in varied}
+    hidden = {key for key in ("model", "optimizer", "compile") if not constant.get(key)}
+    yield "  ".join(f"{key}={show(value)}" for key, value in constant.items() if key not in hidden)
+    machines = []
+    for result in results:
+        environment = result.record["environment"]
+        if threads := environment.get("threads"):
+            device = environment.get("gpu") or environment.get("cpu")
+            torch = environment.get("versions", {}).get("torch")
+            machines.append(f"{device}, {text.count(threads, 'thread')}, torch {torch}")
+    yield from dict.fromkeys(machines)
+    measured = [result for result in results if result.values["status"] == "ok"] or results
+    notes = _grouped(measured, lambda result: result.record["notes"])
+    if shared := [note for note, whose in notes.items() if len(whose) == len(measured)]:
+        yield "; ".join(shared)
+    names = titles(results)
+    for note, whose in notes.items():
+        if note not in shared:
+            yield f"{_who(whose, names)}: {note}"
+
+
+def _baselines(results: Sequence[Result]) -> tuple[list[list[Column]], str | None]:
+    """Names the baseline once where one description fits every row, else in a column."""
+    compared = [result for result in results if result.values.get("baseline")]
+    if not compared:
+        return [], None
+    ids = {result.record["baseline"]["id"] for result in compared}
+    named = {result.values["baseline"] for result in compared}
+    method = "with its 95% interval over sets of fresh processes"
+    own = [title for result, title in titles(results).items() if result.record["id"] in ids]
+    if len(ids) == 1 and own:
+        return [], f"ratio: step time ÷ that of {own[0]}, {method}"
+    if len(named) == 1:
+        return [], f"ratio: step time ÷ that of the same point at {named.pop()}, {method}"
+    cells = [result.values.get("baseline") or "" for result in results]
+    return [[Column("against", cells, False)]], f"ratio: step time ÷ its baseline's, {method}"
+
+
+def _main_columns(results: Sequence[Result]) -> Iterator[list[Column]]:
+    yield [_column(results, "step_ms", marked=True)]
+    if len(results) > 1 or results[0].record["baseline"] or results[0].values["status"] != "ok":
+        yield _ratio_columns(results, "")
+    yield [_column(results, "peak_mib")]
+    if any(result.record["baseline"] and result.values.get("memory_ratio") for result in results):
+        yield [_column(results, "memory_ratio")]
+    if unit := work_differs(results):
+        rate = [_column(results, f"{unit}_per_s", marked=True)]
+        unequal = any(
+            (result.record["baseline"] or {}).get("counts")
+            not in (None, result.record.get("counts"))
+            for result in results
+            if result.values["status"] == "ok"
+        )
+        yield rate + (_ratio_columns(results, "throughput_") if unequal else [])
+    rules = [result.record["config"]["rules"] for result in results]
+    for name in dict.fromkeys(name for rule in rules for name in rule["compare_phases"]):
+        if len(results) > 1:
+            yield _ratio_columns(results, f"{name}_")
+
+
+def _other_columns(results: Sequence[Result]) -> Iterator[Column]:
+    measured = [result for result in results if result.values["status"] == "ok"]
+    drift = [name for result in measured for name in drift_columns(result)]
+    if not any(result.values.get(name) for name in drift for result in measured):
+        drift = []  # nothing drifts, and columns of zeros would suggest that nothing is lost
+    chosen = [name for result in measured for name in result.record["config"]["rules"]["columns"]]
+    own = [
+        name
+        for result in measured
+        if not result.record["config"]["rules"]["columns"]
+        for name in result.record["facts"]
+        if not name.endswith("_reason")
+        if name not in ("loss_step", "skipped_steps")
+    ]
+    phases = [phase_column(name) for r in measured for name in phase_times(r.record["timing"])]
+    rates = [f"{unit}_per_s" for r in measured for unit in list(r.record["counts"])[:1]]
+    rates = [] if work_differs(results) else rates
+    latency = ["step_min_ms", "step_p95_ms", "step_max_ms"]
+    for name in dict.fromkeys([*chosen, *drift, *phases, *rates, *latency, "compile_s", *own]):
+        if any(result.values.get(name) is not None for result in measured):
+            yield _column(results, name, marked=name in rates)
+
+
+def _column(results: Sequence[Result], name: str, marked: bool = False) -> Column:
+    values = [result.values.get(name) for result in results]
+    cells = [text.number(value) for value in values]
+    if marked and any(result.values.get("under_load") for result in results):
+        marks = [LOAD_MARK if result.values.get("under_load") else " " for result in results]
+        cells = [cell + mark for cell, mark in zip(cells, marks, strict=True)]
+    header = name.replace("_per_s", " /s").replace("_", " ")
+    header = header.replace(" mib", " MiB").replace(" pct", " %")
+    return Column(header, cells, not any(isinstance(value, str | list) for value in values))
+
+
+def _ratio_columns(results: Sequence[Result], prefix: str) -> list[Column]:
+    ratios, intervals, verdicts = [], [], []
+    for values in (result.values for result in results):
+        verdict = values.get(f"{prefix}verdict")
+        ratio, interval = text.ratio(
+            *(values.get(f"{prefix}ratio{s}") for s in ("", "_low", "_high"))
+        )
+        ratios.append("1" if verdict == "baseline" else ratio)
+        intervals.append("" if verdict == "baseline" else interval)
+        failed = values["status"] != "ok" and not prefix
+        verdicts.append(values["status"] if failed else verdict or text.UNKNOWN)
+    return [
+        Column(f"{prefix.replace('_', ' ')}ratio", ratios),
+        Column("95% interval", intervals),
+        Column("verdict", verdicts, numeric=False),
+    ]
+
+
+def _reasons(result: Result) -> Iterator[str]:
+    """Why a row, or a figure that the table would show, is missing."""
+    values = result.values
+    if values["status"] != "ok":
+        yield f"{values['status']}: {values['reason']}"
+        return
+    shown = ["ratio", "examine", *result.record["config"]["rules"]["columns"]]
+    expected = str(values.get("drift_reason")).endswith("differs from the baseline's")
+    for name in shown + ([] if expected else ["drift"]):
+        if (reason := values.get(f"{name}_reason")) and values.get(name) is None:
+            yield f"no {name}: {reason}"
+
+
+def _warnings(results: Sequence[Result]) -> list[str]:
+    """Each kind once: one point's own words, and how many more it applies to."""
+    names = titles(results)
+    kinds: dict[str, list[tuple[Result, str]]] = defaultdict(list)
+    for result in results:
+        for warning in result.record["warnings"]:
+            kind = (
+                warning["text"] if warning["kind"] in ("workload", "slow_half") else warning["kind"]
+            )
+            kinds[kind].append((result, warning["text"]))
+    lines = []
+    for (first, said), *rest in kinds.values():
+        if all(other == said for _, other in rest):
+            who = _who([first, *(result for result, _ in rest)], names)
+            lines.append(f"{who}: {said}" if len(results) > 1 else said)
+        else:
+            lines.append(f"{names[first]}: {said} Likewise {_who([r for r, _ in rest], names)}.")
+    return lines
+
+
+def _by_text(results: Sequence[Result], texts: Callable[[Result], Iterator[str]]) -> list[str]:
+    names = titles(results)
+    return [f"{_who(whose, names)}: {said}" for said, whose in _grouped(results, texts).items()]
+
+
+def _grouped(
+    results: Sequence[Result], texts: Callable[[Result], Iterator[str]]
+) -> dict[str, list[Result]]:
+    grouped = defaultdict(list)
+    for result in results:
+        for said in texts(result):
+            grouped[said].append(result)
+    return grouped
+
+
+def _who(whose: Sequence[Result], names: dict[Result, str]) -> str:
+    if len(whose) == len(names) > 1:
+        return "every point"
+    more = f" and {len(whose) - _NAMED} more" if len(whose) > _NAMED else ""
+    return ", ".join(names[result] for result in whose[:_NAMED]) + more

@@ -1,0 +1,130 @@
+"""The table in 100 columns. Columns that do not fit go on below, under the same labels."""
+
+import os.path
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from mlbench.report import text
+from mlbench.report.answer import titles
+from mlbench.report.table import Column, table
+from mlbench.report.text import WIDTH, printable
+from mlbench.results import Result
+
+_GAP = 2
+_LABELS_WIDTH = 46
+_CELL_WIDTH = 40
+_STYLES = {"faster": "green", "slower": "red", "unclear": "yellow", "oom": "yellow"}
+_STYLES |= {"skipped": "dim", "error": "bold red", "timeout": "bold red", "interrupted": "dim"}
+
+
+def print_table(results: Sequence[Result]) -> None:
+    console = Console(width=WIDTH, markup=False, highlight=False, emoji=False, force_jupyter=False)
+
+    def say(line: str, style: str = "", indent: str = "  ") -> None:
+        wrapped = textwrap.fill(
+            printable(line), WIDTH, subsequent_indent=indent, break_on_hyphens=False
+        )
+        console.print(Text(wrapped, style))
+
+    content = table(results)
+    console.print()
+    if content.question:
+        say(content.question, "bold")
+    for line in content.heading:
+        say(line)
+    labels, keys = _narrow_labels(content.labels)
+    for block in _blocks(labels, content.columns):
+        console.print()
+        console.print(_rich_table(block))
+    console.print()
+    for line in [*keys, *content.legend]:
+        say(line, "dim")
+    for line in content.failures:
+        say(line)
+    for line in content.warnings:
+        say(f"warning: {line}", "yellow")
+    for line in _profiles(results):
+        say(line)
+    if keys or content.legend or content.failures or content.warnings:
+        console.print()
+    for line in content.answer:
+        say(line, "bold", indent="")
+
+
+def _header_lines(column: Column) -> list[str]:
+    words = printable(column.header).split(" ")
+    return [" ".join(words[:-1]), words[-1]] if len(words) > 1 else words
+
+
+def _width(column: Column) -> int:
+    texts = [*_header_lines(column), *map(printable, column.cells)]
+    return min(_CELL_WIDTH, max(map(cell_len, texts))) + _GAP
+
+
+def _narrow_labels(labels: list[Column]) -> tuple[list[Column], list[str]]:
+    """Long values lose the folder that they share. Failing that, rows get numbers and a key."""
+    if sum(map(_width, labels)) <= _LABELS_WIDTH and all(
+        cell_len(cell) <= _CELL_WIDTH for column in labels for cell in column.cells
+    ):
+        return labels, []
+    shortened, keys = [], []
+    for column in labels:
+        folder = os.path.commonprefix(column.cells).rpartition("/")[0]
+        keys += [f"{column.header}: … is {folder}"] if folder else []
+        cells = [f"…{cell.removeprefix(folder)}" if folder else cell for cell in column.cells]
+        shortened.append(Column(column.header, cells, numeric=False))
+    if sum(map(_width, shortened)) <= min(_LABELS_WIDTH, _CELL_WIDTH):
+        return shortened, keys
+    rows = zip(*([f"{c.header}={cell}" for cell in c.cells] for c in labels), strict=True)
+    keys = [f"#{number}: {' '.join(row)}" for number, row in enumerate(rows, 1)]
+    return [Column("point", [key.partition(":")[0] for key in keys], numeric=False)], keys
+
+
+def _blocks(labels: list[Column], runs: list[list[Column]]) -> list[list[Column]]:
+    blocks = [list(labels)]
+    for run in runs:
+        if sum(map(_width, blocks[-1] + run)) - _GAP > WIDTH:
+            blocks.append(list(labels))
+        blocks[-1] += run
+    return blocks
+
+
+def _rich_table(columns: list[Column]) -> RichTable:
+    drawn = RichTable(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False, show_edge=False)
+    for column in columns:
+        header = Text("\n".join(_header_lines(column)))
+        justify = "right" if column.numeric else "left"
+        drawn.add_column(header, justify=justify, max_width=_CELL_WIDTH, overflow="fold")  # type: ignore[arg-type]
+    for row in zip(*(column.cells for column in columns), strict=True):
+        styles = [
+            _STYLES.get(cell, "") if c.header == "verdict" else ""
+            for c, cell in zip(columns, row, strict=True)
+        ]
+        drawn.add_row(*map(Text, map(printable, row), styles))
+    return drawn
+
+
+def _profiles(results: Sequence[Result]) -> Iterator[str]:
+    for result, title in titles(results).items():
+        if not (profile := result.record.get("profile")):
+            continue
+        if not profile["trace"]:
+            yield f"{title}: no trace: {profile['reason']}"
+            continue
+        values = result.values
+        work = f"FLOPs unknown ({values.get('flops_reason')})"
+        if values.get("flops"):
+            work = f"{text.number(values['flops'] / 1e9)} GFLOP a step"
+            work += f" at {text.number(values['flops_per_s'] / 1e9)} GFLOP/s"
+        yield f"{title}: {work}. Trace: {os.path.relpath(result.path.parent / profile['trace'])}"
+        for operator in profile["operators"][:5]:
+            yield (
+                f"  {operator['share']:4.0%} {text.number(operator['self_ms']):>8} ms  "
+                f"{operator['name']} × {operator['calls_per_step']:g}"
+            )

@@ -1,0 +1,46 @@
+"""Numbers and users' text, as people read them."""
+
+import math
+from typing import Any
+
+from mlbench.point import show
+
+WIDTH = 100
+UNKNOWN = "–"
+
+
+def printable(text: str) -> str:
+    """With escape codes and line breaks spelled out, so that they cannot act."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def number(value: Any, digits: int = 3) -> str:
+    if value is None:
+        return UNKNOWN
+    if isinstance(value, list):
+        return ", ".join(map(show, value))
+    if type(value) is int:
+        return f"{value:,}"
+    if not isinstance(value, float):
+        return show(value)
+    if value == 0 or not 1e-3 <= abs(value) < 1e9:
+        return f"{value:.{digits - 1}g}"
+    rounded = float(f"{value:.{digits}g}")
+    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(rounded))))}f}"
+
+
+def ratio(value: float | None, low: float | None, high: float | None) -> tuple[str, str]:
+    """A ratio and its interval, with as many digits as show the interval's width."""
+    if value is None:
+        return UNKNOWN, ""
+    digits = 4 if 1 <= value < 10 else 3
+    if low is None or high is None:
+        return number(value, digits), "no interval"
+    digits -= digits == 4 and high - low > 0.1
+    return number(
+        value, digits
+    ), f"{number(low, digits - (low < 1 <= value))}–{number(high, digits + (value < 1 <= high))}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount} {noun}{'' if amount == 1 else 's'}"
