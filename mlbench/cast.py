@@ -142,12 +142,12 @@ def _describe(report: dict[str, Any], destination: Path) -> Iterator[str]:
     yield f"  tensors converted to {report['dtype']}: {tensors(report['converted'])}"
     yield f"  tensors left: {tensors(report['left'])}"
     yield "  normalisation statistics: left as they were"
-    yield f"  {files.WEIGHTS}: {report['bytes_before']:,} bytes before, {report['bytes_after']:,} after"
+    yield f"  bytes of weights: {report['bytes_before']:,} before, {report['bytes_after']:,} after"
     yield "  the source is unchanged"
     before = report["parameters_before"]
-    narrow = sum(before.get(kind, 0) for kind in TARGETS)
-    if 2 * narrow > sum(before.values()):
-        yield f"Most weights ({narrow / sum(before.values()):.1%}) were already 16-bit, so little is saved."
+    narrow = sum(before.get(kind, 0) for kind in TARGETS) / max(sum(before.values()), 1)
+    if narrow > 0.5:
+        yield f"Most weights ({narrow:.1%}) were already 16-bit, so little is saved."
     for kind in TARGETS:
         if kind != report["dtype"] and kind in report["left"]:
             yield f"--all converts the {kind} weights too."

@@ -1,6 +1,7 @@
 """One SmolVLA call: a chunk of actions at batch 1, from inputs that are ready on the device."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -69,8 +70,9 @@ class VLAInfer:
         return torch.cat([self._act(one.to(self.device))[:, :executed].cpu() for one in every])
 
     def drift(self, output: Tensor, reference: Tensor) -> dict[str, Any]:
-        # The other frames were read only for the output, so the files are looked at again.
-        return self.errors.compare(output, reference, self.observations.frames) | self._unchanged()
+        figures = self.errors.compare(output, reference, self.observations.frames)
+        # The engine asks for no facts where it asks for the output, which reads more frames.
+        return figures | ({"source_unchanged": False} if self._changed() else {})
 
     def notes(self) -> list[str]:
         return self.model.source.notes + self.observations.notes
@@ -80,7 +82,8 @@ class VLAInfer:
         sizes: Counter[str] = Counter()
         for weight in self.model.parameters():
             sizes[names.get(weight.dtype, str(weight.dtype))] += weight.nbytes
-        return self._unchanged() | {
+        return {
+            "source_unchanged": not self._changed(),
             "weight_dtypes": "+".join(name for name, _ in sizes.most_common()),
             "weight_mib": sizes.total() / 2**20,
             "robot_units": self.model.source.robot_units,
@@ -131,8 +134,5 @@ class VLAInfer:
                 denoised = denoise(self.velocity, context, self.noise, self.times)
                 return self.model.source.preparation.actions(denoised)
 
-    def _changed(self) -> list[Any]:
+    def _changed(self) -> list[Path]:
         return self.model.source.snapshot.changed() + self.observations.snapshot.changed()
-
-    def _unchanged(self) -> dict[str, bool]:
-        return {"source_unchanged": not self._changed()}

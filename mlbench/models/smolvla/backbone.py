@@ -1,5 +1,6 @@
 """The backbone's sizes and tokenizer, which a checkpoint only names."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,17 @@ _FIX = (
 
 def locate(name: str, files: tuple[str, ...], checkpoint: Path | None) -> Path:
     """The folder that `name` stands for: in the checkpoint, on this computer, or on the hub."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     for folder in (checkpoint / path, path) if checkpoint else (path,):
-        if folder.is_dir():
+        if os.path.isdir(folder):  # Path.is_dir raises on another user's home
             if absent := [file for file in files if not (folder / file).exists()]:
                 raise UserError(f"The backbone's folder {folder} has no {absent[0]}. {_FIX}")
             return folder.absolute()
     try:
         if name.count("/") != 1:
             raise HFValidationError(name)
-        return [_from_hub(name, file) for file in files][0].parent  # noqa: RUF015
+        fetched = [_from_hub(name, file) for file in files]
+        return fetched[0].parent
     except HFValidationError:
         origin = "The checkpoint names the backbone" if checkpoint else "model.vlm is"
         raise UserError(
@@ -58,7 +60,7 @@ def read_backbone(folder: Path) -> SmolVLMConfig:
 
 def backbone_config(values: dict[str, Any]) -> SmolVLMConfig:
     used = {k: values[k] for k in ("text_config", "vision_config", "scale_factor") if k in values}
-    return SmolVLMConfig(**used, pad_token_id=None, attn_implementation="sdpa")
+    return SmolVLMConfig.from_dict(used | {"pad_token_id": None}, attn_implementation="sdpa")
 
 
 def read_tokenizer(folder: Path, backbone: SmolVLMConfig) -> Any:

@@ -49,9 +49,10 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rope: Pair, mask: Tensor, memory: Pair) -> Tensor:
         query = _rotate(self._split(self.q_proj(x)), rope)
-        keys, values = (part.to(query.dtype) for part in memory)
-        mixed = F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)
-        return self.o_proj(_merge(mixed))
+        # Not enable_gqa, which CUDA's memory-efficient kernel does not take.
+        group = query.shape[1] // memory[0].shape[1]
+        keys, values = (part.to(query.dtype).repeat_interleave(group, 1) for part in memory)
+        return self.o_proj(_merge(F.scaled_dot_product_attention(query, keys, values, mask)))
 
     def remember(self, x: Tensor, rope: Pair) -> Pair:
         return _rotate(self._split(self.k_proj(x)), rope), self._split(self.v_proj(x))

@@ -7,7 +7,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,8 +32,8 @@ class Inputs(NamedTuple):
     state: Tensor
 
     def to(self, device: torch.device) -> "Inputs":
-        images, *others = self
-        return Inputs([image.to(device) for image in self.images], *(t.to(device) for t in others))
+        images = [image.to(device) for image in self.images]
+        return Inputs(images, *(part.to(device) for part in self[1:]))
 
 
 class Context(NamedTuple):
@@ -49,7 +49,8 @@ class Context(NamedTuple):
 class Network(nn.Module):
     def __init__(self, config: Config, backbone: SmolVLMConfig) -> None:
         super().__init__()
-        text = backbone.get_text_config()
+        text: Any = backbone.text_config
+        vision: Any = backbone.vision_config
         depth = text.num_hidden_layers
         if config.num_vlm_layers > 0:
             depth = min(depth, config.num_vlm_layers)
@@ -63,7 +64,7 @@ class Network(nn.Module):
         inner = MLP_MULTIPLE * math.ceil(4 * (2 * expert // 3) / MLP_MULTIPLE)
         self.config, self.head_dim = config, text.head_dim
 
-        self.vision = SmolVLMVisionTransformer(backbone.vision_config)
+        self.vision = SmolVLMVisionTransformer(vision)
         self.connector = SmolVLMConnector(backbone)
         self.embed_tokens = nn.Embedding(text.vocab_size, width)
         self.state_proj = Linear(config.max_state_dim, width)

@@ -1,5 +1,6 @@
 """All that describes a policy but its weights: quick to read, so it is checked before measuring."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +62,7 @@ def _from_folder(
         return backbones.locate(name, files, folder)
 
     name = str(processors.tokenizer_name)
-    own_tokenizer = name != config.vlm_model_name and (folder / name).is_dir()
+    own_tokenizer = name != config.vlm_model_name and os.path.isdir(folder / name)
     sizes = locate(config.vlm_model_name, (CONFIG,), vlm is not None)
     words = locate(name, backbones.TOKENIZER_FILES, vlm is not None and not own_tokenizer)
     files = [folder / CONFIG, folder / WEIGHTS, *processors.files, sizes / CONFIG]
