@@ -82,7 +82,9 @@ def test_points_that_make_no_sense_are_skipped(override, reason):
         built(*TINY, override)
 
 
-def test_compile_takes_the_model_and_loss_as_one_graph_and_never_recompiles(monkeypatch):
+# transformers' Qwen3 breaks the graph at a checkpoint, so that case uses its GPT-2.
+@pytest.mark.parametrize("setup", [TINY, (*TINY, "model=decoder_tiny", "sweep.checkpointing=true")])
+def test_compile_takes_the_model_and_loss_as_one_graph_and_never_recompiles(monkeypatch, setup):
     graphs, modes, real = [], set(), torch.compile
 
     def compile_without_kernels(function, mode, **options):
@@ -90,10 +92,10 @@ def test_compile_takes_the_model_and_loss_as_one_graph_and_never_recompiles(monk
         return real(function, backend=lambda graph, _: graphs.append(graph) or graph, **options)
 
     monkeypatch.setattr(torch, "compile", compile_without_kernels)
-    workload = stepped(built(*TINY, "compile=reduce-overhead"), 3)
+    workload = stepped(built(*setup, "compile=reduce-overhead"), 3)
     torch.compiler.reset()
     assert (len(graphs), modes) == (1, {"reduce-overhead"})
-    assert workload.facts()["loss"] == pytest.approx(stepped(built(*TINY), 3).facts()["loss"])
+    assert workload.facts()["loss"] == pytest.approx(stepped(built(*setup), 3).facts()["loss"])
 
 
 def test_drift_follows_the_bits_of_each_precision():

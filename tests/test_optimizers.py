@@ -43,10 +43,10 @@ def test_sophia_matches_steps_worked_out_from_its_definition(foreach):
 
     # m = (1, -2, 0.5, 0) and h = 0, so θ ← 0.9 θ − 0.1 sign(m).
     assert step(2, -4, 1, 0) == pytest.approx([0.8, -1.7, 2.6, 3.6], abs=1e-12)
-    refresh(2, 1, -4, 0)  # h = (1, 0.25, 4, 0), and ρ B h = (2, 0.5, 8, 0)
+    refresh(2, 1, -4, 0)  # h = (1, 0.25, 4, 0), and rho B h = (2, 0.5, 8, 0)
     # m = (1, -1, -2, 0), and the ratio is (0.5, -2 clipped to -1, -0.25, 0).
     assert step(1, 0, -4.5, 0) == pytest.approx([0.67, -1.43, 2.365, 3.24], abs=1e-12)
-    refresh(1, 1, 2, 2)  # h = (1, 0.4375, 4, 1), and ρ B h = (2, 0.875, 8, 2)
+    refresh(1, 1, 2, 2)  # h = (1, 0.4375, 4, 1), and rho B h = (2, 0.875, 8, 2)
     # m = (0.5, 0.4375, -1, 3), and the ratio is (0.25, 0.5, -0.125, 1.5 clipped to 1).
     assert step(0, 1.875, 0, 6) == pytest.approx([0.578, -1.337, 2.141, 2.816], abs=1e-12)
 

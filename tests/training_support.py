@@ -25,7 +25,7 @@ def composed(*overrides):
 
 
 def config_of(*overrides):
-    config = OmegaConf.to_container(composed(*overrides))
+    config = {"model": None} | OmegaConf.to_container(composed(*overrides))
     del config["hydra"]
     return config
 

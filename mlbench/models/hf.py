@@ -23,7 +23,7 @@ from transformers import (
 )
 
 from mlbench.errors import UserError
-from mlbench.models.hf_source import locate, read_config
+from mlbench.models.hf_source import locate, read_config, require_network
 
 
 def causal_lm(
@@ -200,6 +200,7 @@ def _load(name: str, config: PreTrainedConfig, trusted: bool) -> PreTrainedModel
         try:
             model, report = attempt(local_files_only=True)
         except OSError:
+            require_network(name)
             model, report = attempt(local_files_only=False)
     except OSError as error:
         raise UserError(

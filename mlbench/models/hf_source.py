@@ -41,6 +41,21 @@ def read_config(name: str) -> dict[str, Any]:
     return values
 
 
+def require_network(name: str) -> None:
+    """Before weights are downloaded: with no network, transformers says that there are none."""
+    if Path(name).expanduser().exists():
+        return
+    try:
+        _ask_once(name)
+    except errors.HfHubHTTPError:
+        pass  # it answers, and the download will give its reason
+    except Exception as error:  # the transport's errors differ between hub versions
+        raise UserError(
+            f"The weights of {name} are not cached, and {_unreachable(error)}. "
+            "Connect once, or use model.pretrained=false."
+        ) from error
+
+
 def _special_float(value: dict[str, Any]) -> Any:
     # How transformers writes infinity, which JSON lacks.
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
@@ -54,8 +69,7 @@ def _from_hub(name: str) -> Path:
         cached = hub.try_to_load_from_cache(name, CONFIG)
         if isinstance(cached, str):
             return Path(cached)
-        # One request with no retries: without a network, the download would back off for long.
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, CONFIG), timeout=HUB_TIMEOUT_S)
+        _ask_once(name)
         return Path(hub.hf_hub_download(name, CONFIG))
     except errors.HFValidationError as error:
         raise UserError(f"{no_path}, and it is not a hub name. Check model.name.") from error
@@ -72,8 +86,17 @@ def _from_hub(name: str) -> Path:
             ) from error
         raise UserError(f"The hub answered HTTP {status} for {name}. Try again later.") from error
     except Exception as error:  # the transport's errors differ between hub versions
-        cause = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else error
         raise UserError(
-            f"{name} is not cached, and the Hugging Face hub cannot be reached ({cause}). "
+            f"{name} is not cached, and {_unreachable(error)}. "
             f"Connect once, or point model.name at a local directory or {CONFIG}."
         ) from error
+
+
+def _ask_once(name: str) -> None:
+    """One request with no retries: without a network, a download would back off for long."""
+    hub.get_hf_file_metadata(hub.hf_hub_url(name, CONFIG), timeout=HUB_TIMEOUT_S)
+
+
+def _unreachable(error: Exception) -> str:
+    cause = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else error
+    return f"the Hugging Face hub cannot be reached ({cause})"
