@@ -1,0 +1,157 @@
+"""`python -m mlbench report`: saved records to a page, a table or an exit code."""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlbench import record as records
+from mlbench.errors import UserError
+from mlbench.folder import MANIFEST, REPORT, SUMMARY
+from mlbench.main import Parser
+from mlbench.report import formats
+from mlbench.report.files import write_summaries
+from mlbench.report.gate import Limits, gate
+from mlbench.report.sweeps import UNPAIRED
+from mlbench.report.text import printable
+from mlbench.results import Result, read
+
+COMBINED = "mlbench-report.html"  # of anything but one whole sweep
+_TABLES = {"md": formats.markdown, "csv": formats.csv, "json": formats.json_rows}
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_intermixed_args(argv)
+    limits = Limits(options.max_ratio, options.max_memory_ratio)
+    gating = any(limits)
+    paths, output = options.paths, options.output
+    results, problems = _read(paths, gating)
+    kind = options.format or (output.suffix.lower().lstrip(".") if output else None)
+    for problem in [] if gating else problems:
+        _say(f"warning: {problem}")
+    several = len({str(result.record["sweep"]["id"]) for result in results}) > 1
+    if several:
+        _say(UNPAIRED)
+    if results and (options.format or output or not gating):
+        folder = None if several else _whole_folder(paths, results)
+        _deliver(kind, output, folder, results, problems)
+    if not gating:
+        return 0
+    code, lines = gate(results, problems, limits)
+    for line in lines:
+        print(printable(line), file=sys.stderr if kind in _TABLES and not output else sys.stdout)
+    return code
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="python -m mlbench report",
+        description=f"Rebuild {REPORT} from saved records, print their table, or gate CI.",
+        epilog="With a limit, the exit code is 0 if every point is within it, 1 if one is above "
+        "it, and 3 if the data cannot decide. Bad input exits with 2.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("paths", nargs="+", type=_path, metavar="DIR", help="a sweep, or a folder of sweeps")
+    add("--format", choices=["html", *_TABLES], help="md, csv and json print the table")
+    add("--output", type=_path, metavar="FILE", help="write here; its suffix sets the format")
+    add("--max-ratio", type=_limit, metavar="R", help="limit on step time over the baseline's")
+    add("--max-memory-ratio", type=_limit, metavar="R", help="the same for peak memory")
+    return parser
+
+
+def _path(text: str) -> Path:
+    if not text:  # an unset shell variable would mean the working directory
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def _limit(text: str) -> float:
+    try:
+        if 0 < (limit := float(text)) < math.inf:
+            return limit
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a ratio above 0, such as 1.05 for 5% more")
+
+
+def _read(paths: Sequence[Path], gating: bool) -> tuple[list[Result], list[str]]:
+    empty = [
+        f"{manifest.parent} has no records: its sweep stopped before it measured a point."
+        for path in paths
+        for manifest in sorted(path.rglob(MANIFEST))
+        if not any(manifest.parent.glob(f"*/{records.FILE}"))
+    ]
+    try:
+        results, problems = read(paths)
+    except UserError as error:
+        saved = (path.name == records.FILE or any(path.rglob(records.FILE)) for path in paths)
+        if gating and all(saved) and all(path.exists() for path in paths):
+            return [], [str(error)]  # every record is damaged, which is no fault of the command
+        raise
+    if not results and not gating:
+        raise UserError(f"{' '.join(empty[:1])} Finish it with python -m mlbench resume DIR.")
+    return results, problems + empty
+
+
+def _whole_folder(paths: Sequence[Path], results: Sequence[Result]) -> Path | None:
+    """The one sweep's folder, if all of it was read."""
+    first = results[0].path.parent.parent
+    folders = {result.path.parent.resolve().parent for result in results}
+    is_whole = folders == {first.resolve()} and any(first.is_relative_to(path) for path in paths)
+    return first if is_whole else None
+
+
+def _deliver(
+    kind: str | None,
+    output: Path | None,
+    folder: Path | None,
+    results: Sequence[Result],
+    problems: Sequence[str],
+) -> None:
+    if kind in _TABLES and not output:
+        sys.stdout.write(_TABLES[kind](results))
+        return
+    if folder and not output:
+        try:
+            write_summaries(folder, results, problems)
+        except UserError as error:
+            raise _unwritable(folder, error.__cause__) from error
+        _say(f"Wrote {folder / REPORT} and {SUMMARY}")
+        return
+    output = output or Path(COMBINED)
+    _refuse_sweeps_file(output, folder, kind)
+    if kind in _TABLES:
+        content = _TABLES[kind](results)
+    else:
+        from mlbench.report.page import page  # matplotlib is slow to import
+
+        content = page(results, problems)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(content, encoding="utf-8", errors="backslashreplace", newline="")
+    except OSError as error:
+        raise _unwritable(output, error) from error
+    _say(f"Wrote {output}")
+
+
+def _refuse_sweeps_file(output: Path, folder: Path | None, kind: str | None) -> None:
+    """Only a sweep's own page and CSV may take their place in its folder."""
+    target = output.resolve()
+    own = {"csv": SUMMARY}.get(kind) if kind in _TABLES else REPORT
+    if folder and target.parent == folder.resolve() and target.name == own:
+        return
+    is_record = target.name in (records.FILE, MANIFEST) and target.exists()
+    in_sweep = any(target.parent.glob(f"*/{records.FILE}"))
+    if is_record or (in_sweep and target.name in (REPORT, SUMMARY)):
+        raise UserError(f"{output} is a sweep's own file. Give another --output.")
+
+
+def _unwritable(path: Path, error: BaseException | None) -> UserError:
+    cause = getattr(error, "strerror", None) or error
+    return UserError(f"Cannot write to {path}: {cause}. Give an --output file that can be written.")
+
+
+def _say(line: str) -> None:
+    print(printable(line), file=sys.stderr)

@@ -1,0 +1,73 @@
+"""The table for a spreadsheet, a script or a pull request. Users' text stays text in each."""
+
+import html
+import json
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from mlbench.report.sweeps import UNPAIRED, by_sweep
+from mlbench.report.table import table
+from mlbench.report.text import printable
+from mlbench.results import Result, frame
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# An underscore within a word is no emphasis. A dollar starts maths on GitHub.
+_MARKDOWN = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def csv(results: Sequence[Result]) -> str:
+    rows = frame(results)
+    for name in rows.columns[rows.dtypes == "object"]:
+        rows[name] = pd.Series(map(_never_a_formula, rows[name]), dtype="object")
+    header = [_never_a_formula(name) for name in rows.columns]
+    return rows.to_csv(index=False, header=header, lineterminator="\r\n")
+
+
+def json_rows(results: Sequence[Result]) -> str:
+    rows = [{k: _plain(v) for k, v in row.items()} for row in frame(results).to_dict("records")]
+    return json.dumps(rows, indent=1, allow_nan=False) + "\n"
+
+
+def markdown(results: Sequence[Result]) -> str:
+    sweeps = by_sweep(results)
+    if len(sweeps) == 1:
+        return _markdown_table(results)
+    parts = [f"### {_escaped(name)}\n\n{_markdown_table(own)}" for name, own in sweeps.items()]
+    return "\n".join([f"{UNPAIRED}\n", *parts])
+
+
+def _markdown_table(results: Sequence[Result]) -> str:
+    """With the notes without which its marks and gaps cannot be read."""
+    content = table(results)
+    columns = [*content.labels, *(column for run in content.columns for column in run)]
+    lines = [
+        _row(_escaped(column.header) for column in columns),
+        _row("--:" if column.numeric else ":--" for column in columns),
+        *(_row(map(_escaped, row)) for row in zip(*(c.cells for c in columns), strict=True)),
+    ]
+    notes = [*content.legend, *content.failures, *(f"warning: {w}" for w in content.warnings)]
+    lines += ["", *(f"- {_escaped(note)}" for note in notes)] if notes else []
+    return "\n".join(lines) + "\n"
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _escaped(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", html.escape(printable(text).strip(), quote=False))
+
+
+def _never_a_formula(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and cell.lstrip(" \n").startswith(_FORMULA_STARTS)
+    return f"'{cell}" if is_formula else cell
+
+
+def _plain(cell: Any) -> Any:
+    if pd.isna(cell) or (isinstance(cell, float) and math.isinf(cell)):
+        return None
+    return cell.isoformat() if isinstance(cell, pd.Timestamp) else cell

@@ -1,0 +1,80 @@
+"""Whether a sweep keeps within limits on time and memory. What is unknown never passes."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mlbench.report import text
+from mlbench.report.answer import titles
+from mlbench.report.sweeps import by_sweep
+from mlbench.results import Result
+
+PASSED, FAILED, UNDECIDED = 0, 1, 3
+_WORDS = {FAILED: "failed", UNDECIDED: "undecided", PASSED: "passed"}  # the gravest first
+
+
+class Limits(NamedTuple):
+    ratio: float | None
+    memory_ratio: float | None
+
+
+def gate(
+    results: Sequence[Result], problems: Sequence[str], limits: Limits
+) -> tuple[int, list[str]]:
+    """The exit code, and a line for each finding with the gravest last, where a log ends."""
+    findings = [(UNDECIDED, problem) for problem in problems]
+    sweeps = by_sweep(results)
+    for name, own in sweeps.items():
+        prefix = f"{name}: " if len(sweeps) > 1 else ""
+        findings += [(code, prefix + why) for code, why in _sweep(own, limits)]
+    findings = findings or [(UNDECIDED, "no point was measured")]
+    gravity = list(_WORDS).index
+    findings.sort(key=lambda finding: -gravity(finding[0]))
+    return findings[-1][0], [f"{_WORDS[code]}: {why}" for code, why in findings]
+
+
+def _sweep(results: Sequence[Result], limits: Limits) -> Iterator[tuple[int, str]]:
+    compared = False
+    for result, title in titles(results).items():
+        values = result.values
+        if values["status"] == "skipped":
+            continue
+        if values["status"] != "ok":
+            yield UNDECIDED, f"{title}: {values['status']}: {values['reason']}"
+        elif result.record["baseline"]:
+            compared = True
+            for limit, judge in ((limits.ratio, _time), (limits.memory_ratio, _memory)):
+                if limit is not None:
+                    code, why = judge(result, limit)
+                    yield code, f"{title}: {why}"
+    if not compared:
+        yield (
+            UNDECIDED,
+            "no point was compared with a baseline. The gate needs two measured points.",
+        )
+
+
+def _time(result: Result, limit: float) -> tuple[int, str]:
+    values = result.values
+    if values.get("ratio") is None:
+        return UNDECIDED, f"no ratio: {values['ratio_reason']}"
+    low, high = values["ratio_low"], values["ratio_high"]
+    ratio, interval = text.ratio(values["ratio"], low, high)
+    if low is None or high is None:
+        return UNDECIDED, f"ratio {ratio} has no interval: {values['ratio_reason']}"
+    said = f"ratio {ratio} (95% interval {interval})"
+    if low > limit:
+        return FAILED, f"{said} is above {limit:g}"
+    if high <= limit:
+        return PASSED, f"{said} is within {limit:g}"
+    return UNDECIDED, f"{said} straddles {limit:g}; a larger measure.seconds may decide"
+
+
+def _memory(result: Result, limit: float) -> tuple[int, str]:
+    values = result.values
+    if (ratio := values.get("memory_ratio")) is not None:
+        if ratio > limit:
+            return FAILED, f"memory ratio {text.number(ratio, 4)} is above {limit:g}"
+        if ratio <= limit:
+            return PASSED, f"memory ratio {text.number(ratio, 4)} is within {limit:g}"
+    reason = values.get("memory_ratio_reason") or values.get("ratio_reason") or "it is not a number"
+    return UNDECIDED, f"no memory ratio: {reason}"

@@ -1,0 +1,145 @@
+"""`report.html`: one file that needs no network and runs no script."""
+
+import base64
+import io
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from matplotlib import style
+
+from mlbench.point import show
+from mlbench.report import charts, text
+from mlbench.report.answer import titles
+from mlbench.report.sweeps import UNPAIRED, by_sweep
+from mlbench.report.table import table
+from mlbench.results import Result
+
+_CHARTS = {
+    "Ratios": (
+        charts.ratios,
+        "Left of 1 is faster than the baseline. Each line is a 95% interval.",
+    ),
+    "Time and memory": (
+        charts.costs,
+        "The median step, and the most that live tensors held. Only ratios are paired.",
+    ),
+    "Phases": (charts.phases, "Where each step's time goes."),
+    "Time against drift": (charts.drift, "What a faster step costs in its output."),
+    "Timings by round": (
+        charts.rounds,
+        "A neighbour's load shows as a bump in the points that were timed together.",
+    ),
+}
+# Text stays text, which is smaller and lets the browser find a font for any script.
+_SVG = {"svg.fonttype": "none", "svg.hashsalt": "mlbench"}
+
+
+def page(results: Sequence[Result], problems: Sequence[str]) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: value if isinstance(value, Markup) else text.printable(str(value)),
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    sweeps = [_sweep(name, own) for name, own in by_sweep(results).items()]
+    template = templates.get_template("page.html.jinja")
+    return template.render(sweeps=sweeps, problems=problems, unpaired=UNPAIRED)
+
+
+def _sweep(name: str, results: Sequence[Result]) -> dict[str, Any]:
+    faults = []
+
+    def part(what: str, make: Callable[[Sequence[Result]], Any]) -> Any:
+        try:
+            return make(results)
+        except Exception as error:  # an odd value in a record must not cost a sweep its report
+            faults.append(f"{what} could not be shown: {type(error).__name__}: {error}")
+            return None
+
+    figures = [
+        {"title": title, "caption": caption, "svg": svg}
+        for title, (chart, caption) in _CHARTS.items()
+        if (svg := part(title, partial(_svg, chart)))
+    ]
+    commands = [result.record["sweep"].get("command") for result in results]
+    return {
+        "name": name,
+        "started": f"{results[0].values['started']} "[:16] + " UTC",
+        "size": text.count(len(results), "point"),
+        "table": part("The table", table),
+        "figures": figures,
+        "tracebacks": part("Tracebacks", _tracebacks) or {},
+        "profiles": part("Profiles", _profiles) or [],
+        "environment": part("The environment", _environment) or {},
+        "commands": list(dict.fromkeys(map(str, filter(None, commands)))),
+        "faults": faults,
+    }
+
+
+def _svg(chart: Callable[[Sequence[Result]], Any], results: Sequence[Result]) -> Markup | None:
+    """In base 64, for an image, in which nothing can run or clash with the page."""
+    with style.context(["default", _SVG]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of glyphs that only the browser needs
+        if (figure := chart(results)) is None:
+            return None
+        image = io.BytesIO()
+        figure.savefig(image, format="svg", metadata={"Date": None})
+    return Markup(base64.b64encode(image.getvalue()).decode())
+
+
+def _tracebacks(results: Sequence[Result]) -> dict[str, list[str]]:
+    """The lines of each distinct one, by the points that raised it."""
+    whose = defaultdict(list)
+    for result, title in titles(results).items():
+        if result.values["status"] == "error" and result.record.get("traceback"):
+            whose[result.record["traceback"]].append(title)
+    return {
+        first + (f" and {len(rest)} more" if rest else ""): traceback.splitlines()
+        for traceback, (first, *rest) in whose.items()
+    }
+
+
+def _profiles(results: Sequence[Result]) -> list[dict[str, Any]]:
+    profiles = []
+    for result, title in titles(results).items():
+        if not (profile := result.record.get("profile")):
+            continue
+        rows = [
+            (o["name"], f"{o['share']:.0%}", text.number(o["self_ms"]), f"{o['calls_per_step']:g}")
+            for o in profile.get("operators") or []
+        ]
+        trace = profile["trace"] and f"Trace: {result.path.parent.name}/{profile['trace']}"
+        note = trace or f"No trace: {profile.get('reason')}"
+        profiles.append({"title": title, "operators": rows, "note": note})
+    return profiles
+
+
+def _environment(results: Sequence[Result]) -> dict[str, str]:
+    """Every value that a field took: a resumed sweep may have met several machines."""
+    seen: dict[str, dict[str, None]] = defaultdict(dict)
+    for result in results:
+        own = result.record["environment"]
+        memory, commit = own.get("memory_bytes"), own.get("git_commit")
+        fields = {
+            "machine": own["machine"],
+            "platform": own.get("platform"),
+            "GPU": own.get("gpu"),
+            "CPU": own.get("cpu"),
+            "cores": own.get("cpus"),
+            "CPU quota": own.get("cpu_quota"),
+            "threads": own.get("threads"),
+            "memory": memory and f"{text.number(memory / 2**30)} GiB",
+            **own.get("versions", {}),
+            "git commit": commit and commit + (" with changes" if own.get("git_dirty") else ""),
+        }
+        for name, value in fields.items():
+            if value is not None:
+                seen[name][show(value)] = None
+    return {name: "; ".join(values) for name, values in seen.items()}
