@@ -32,16 +32,18 @@ STYLE: dict[Any, Any] = {
     "lines.markersize": 5,
     "lines.linewidth": 1.3,
 }
+RING = "ring"  # a marker for `key`
 NAMED_ROWS = 24  # more go by their number in the table
 
-_WIDTH, _RIGHT = 4.8, 0.2
+_WIDTH, _RIGHT = 4.4, 0.2
 _LINE = 0.16
-_CHARACTERS = 60  # in a line
+_CHARACTERS = 56  # in a line
 
 
 class Canvas(Figure):
     def __init__(self) -> None:
-        super().__init__(figsize=(_WIDTH, 1), layout="none", facecolor="white")
+        super().__init__(figsize=(_WIDTH, 1), facecolor="white")
+        self.set_layout_engine("none")
         self._used = 0.05
         self._boxes: dict[Axes, tuple[float, float, float]] = {}
 
@@ -62,14 +64,14 @@ class Canvas(Figure):
             number_rows(axes, len(names))
         else:
             wrapped = [_wrapped(name) for name in names]
-            height = 0.2 + _LINE * max(map(len, wrapped))
+            height = 0.26 + _LINE * max(map(len, wrapped))
             axes = self.panel(height * len(names), left=0.2)
-            edge = 0.11 / height
+            edge = 0.13 / height
             axes.set(yticks=[], ylim=(len(names) + edge, edge))
             axes.spines["left"].set_visible(False)
             at, behind = axes.get_yaxis_transform(), {"fc": "white", "lw": 0, "pad": 0.5}
             for row, lines in enumerate(wrapped, 1):
-                y = row - 0.08 / height
+                y = row - 0.09 / height
                 axes.text(0, y, "\n".join(lines), transform=at, va="bottom", bbox=behind)
         axes.set_xlabel(label(xlabel))
         axes.grid(axis="x")
@@ -86,7 +88,7 @@ class Canvas(Figure):
         axes = self.panel(0.175 * lines, left=0.15, below=0.1)
         axes.set_axis_off()
         axes.legend(
-            [Line2D([], [], color=colour, marker=marker, ls="") for _, colour, marker in entries],
+            [_handle(colour, marker) for _, colour, marker in entries],
             ["\n".join(lines) for lines in wrapped],
             loc="upper left",
             ncols=columns,
@@ -132,6 +134,12 @@ def label(text: str, most: int = _CHARACTERS) -> str:
     """Long values, such as paths, tend to differ at their ends."""
     text = printable(text)
     return text if len(text) <= most else f"{text[: most // 3]}…{text[-(most - most // 3 - 1) :]}"
+
+
+def _handle(colour: str, marker: str) -> Line2D:
+    if marker == RING:
+        return Line2D([], [], color=colour, marker="o", mfc="none", ms=7, ls="")
+    return Line2D([], [], color=colour, marker=marker, ls="")
 
 
 def _wrapped(text: str, width: int = _CHARACTERS) -> list[str]:

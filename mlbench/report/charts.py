@@ -23,6 +23,7 @@ from mlbench.report.canvas import (
     NAMED_ROWS,
     PALETTE,
     RED,
+    RING,
     STYLE,
     Canvas,
     label,
@@ -118,8 +119,8 @@ def phases(results: Sequence[Result]) -> Canvas | None:
 def drift(results: Sequence[Result]) -> Canvas | None:
     if not (column := _drift_column(results)):
         return None
-    names = _names(results)
-    shown = [result for result in _measured(results) if _is_number(result.values.get(column))]
+    names, measured = _names(results), _measured(results)
+    shown = [result for result in measured if _is_number(result.values.get(column))]
     x, y = ([result.values[name] for result in shown] for name in (column, "step_ms"))
     canvas = Canvas()
     axes = canvas.panel(2.4)
@@ -127,8 +128,9 @@ def drift(results: Sequence[Result]) -> Canvas | None:
     axes.set(xlabel=label(f"{column} ({ideal})"), ylabel=_COSTS["step_ms"])
     axes.grid()
     key = []
-    if len(shown) <= len(PALETTE):
-        key = [(names[r], c, m) for r, c, m in zip(shown, PALETTE, "osD^vPX<>p", strict=False)]
+    if len(measured) <= len(PALETTE):
+        styles = zip(measured, PALETTE, "osD^vPX<>p", strict=False)  # the colours of `rounds`
+        key = [(names[r], colour, marker) for r, colour, marker in styles if r in shown]
         for across, up, (_, colour, marker) in zip(x, y, key, strict=True):
             axes.plot(across, up, marker, color=colour, ms=7, alpha=0.85)
     else:
@@ -158,9 +160,9 @@ def rounds(results: Sequence[Result]) -> Canvas | None:
     axes.set_xlabel("round")
     axes.xaxis.set_major_locator(MaxNLocator(_TICKS, integer=True, min_n_ticks=1))
     if busy:
-        size = 5 if key else 2
-        axes.plot(*zip(*busy, strict=True), "x", color="black", ms=size, mew=size / 5)
-        key.append(("busy: other processes took the cores", "black", "x"))
+        size = 6.5 if key else 2
+        axes.plot(*zip(*busy, strict=True), "o", color="black", ms=size, mfc="none", mew=0.7)
+        key.append(("busy: other processes took the cores", "black", RING))
     canvas.key(key)
     return canvas
 
@@ -172,7 +174,8 @@ Rounds = tuple[Axes, Key, list[tuple[float, float]]]  # with the places of the b
 def _round_lines(canvas: Canvas, results: Sequence[Result]) -> Rounds:
     axes, names = canvas.panel(2.4), _names(results)
     key: Key = []
-    busy, every = [], []
+    busy = []
+    every: list[float] = []
     for result, colour in zip(_measured(results), PALETTE, strict=False):
         sets = step_times(result.record["timing"])
         times = [time for one in sets for time in one]
@@ -241,7 +244,7 @@ def _lines(canvas: Canvas, results: Sequence[Result], axis: str) -> None:
             axes.plot(x, y, "o-", color=colours[_described(line[0], others)], ms=size)
         missing = [at[show(r.labels[axis])] for r in results if column not in r.values]
         edge = axes.get_xaxis_transform()
-        axes.plot(missing, [0] * len(missing), "x", color=RED, transform=edge, clip_on=False)
+        axes.plot(missing, [1] * len(missing), "x", color="black", transform=edge, clip_on=False)
         axes.update_datalim([(place, 1) for place in at.values()], updatey=False)
         axes.autoscale(axis="x")
         scale(axes.yaxis, [r.values[column] for r in results if _is_number(r.values.get(column))])
@@ -252,7 +255,7 @@ def _lines(canvas: Canvas, results: Sequence[Result], axis: str) -> None:
         axes.set(xlabel=label(axis), ylabel=meaning)
         axes.grid(axis="y")
     key = [(name, colour, "o") for name, colour in colours.items() if name]
-    canvas.key(key + ([("not measured", RED, "x")] if missing else []))
+    canvas.key(key + ([("not measured", "black", "x")] if missing else []))
 
 
 def _bars(axes: Axes, parts: Sequence[Sequence[float]], colours: Sequence[str]) -> None:
@@ -289,10 +292,13 @@ def _numeric_axis(results: Sequence[Result]) -> str | None:
 def _drift_column(results: Sequence[Result]) -> str | None:
     """The first measure by which any point departs from its baseline."""
     measured = _measured(results)
-    ideals = {name: 0 for r in measured for name in drift_columns(r) if name != "compared_steps"}
+    ideals = {name: 0 for result in measured for name in drift_columns(result)}
+    ideals.pop("compared_steps", None)  # a count, which is never 0
     for name, ideal in (ideals | {"grad_cosine": 1}).items():
         values = [result.values.get(name) for result in measured if result.record["baseline"]]
-        if any(_is_number(value) and value != ideal for value in values):
+        if any(
+            _is_number(value) and not math.isclose(value, ideal, rel_tol=1e-6) for value in values
+        ):
             return name
     return None
 

@@ -99,8 +99,8 @@ def _whole_folder(paths: Sequence[Path], results: Sequence[Result]) -> Path | No
     """The one sweep's folder, if all of it was read."""
     first = results[0].path.parent.parent
     folders = {result.path.parent.resolve().parent for result in results}
-    is_whole = folders == {first.resolve()} and any(first.is_relative_to(path) for path in paths)
-    return first if is_whole else None
+    is_covered = any(first.resolve().is_relative_to(path.resolve()) for path in paths)
+    return first if is_covered and folders == {first.resolve()} else None
 
 
 def _deliver(

@@ -26,13 +26,13 @@ _CHARTS = {
     ),
     "Time and memory": (
         charts.costs,
-        "The median step, and the most that live tensors held. Only ratios are paired.",
+        "The median step, and the most that live tensors held.",
     ),
     "Phases": (charts.phases, "Where each step's time goes."),
     "Time against drift": (charts.drift, "What a faster step costs in its output."),
     "Timings by round": (
         charts.rounds,
-        "A neighbour's load shows as a bump in the points that were timed together.",
+        "A busy neighbour slows the points of a round together.",
     ),
 }
 # Text stays text, which is smaller and lets the browser find a font for any script.

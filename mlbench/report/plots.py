@@ -5,6 +5,7 @@
 
 import os
 import warnings
+from typing import TypeAlias
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -16,7 +17,7 @@ from mlbench.results import Result, read
 
 __all__ = ["costs", "drift", "phases", "ratios", "rounds"]
 
-Sweep = str | os.PathLike[str] | pd.DataFrame
+Sweep: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
 def ratios(sweep: Sweep) -> Figure:
