@@ -30,7 +30,7 @@ def slow_half(config: Json, cpu_has: Mapping[str, bool], stored: list[str]) -> s
         return None
     precision = config["precision"]
     for dtype in (precision["autocast"], precision["weights"], *map(_HALVES.get, stored)):
-        if not cpu_has.get(dtype, True):
+        if dtype and not cpu_has.get(dtype, True):
             return (
                 f"This CPU has no {dtype} hardware, and emulating it can be 30 times slower than "
                 f"fp32. That is not the cost of {dtype} on a GPU. Use precision=fp32 here."
@@ -38,7 +38,7 @@ def slow_half(config: Json, cpu_has: Mapping[str, bool], stored: list[str]) -> s
     if not cpu_has.get(dtype := (config["optimizer"] or {}).get("computes_in", ""), True):
         return (
             f"This optimizer works in {dtype}, for which this CPU has no hardware: it can be 90 "
-            "times slower here, which is not the update rule's own cost. Measure it with device=cuda."
+            "times slower here, which is not the update rule's own cost. Try device=cuda."
         )
     return None
 

@@ -66,7 +66,7 @@ def make_request(
     overrides: Sequence[str],
     keywords: Mapping[str, Any],
 ) -> Request:
-    classes = list(workloads) if isinstance(workloads, list | tuple) else [workloads]
+    classes: list[Any] = list(workloads) if isinstance(workloads, list | tuple) else [workloads]
     names = _names([*classes, *([baseline] if isinstance(baseline, type) else [])])
     if isinstance(baseline, type):
         baseline = {"workload._target_": names[baseline]}

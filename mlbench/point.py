@@ -38,7 +38,7 @@ class Point:
 
     @property
     def id(self) -> str:
-        """The folder's name. It ignores how long the point is measured, and the rest of the grid."""
+        """The folder's name. It ignores the time budget, and the rest of the grid."""
         what = {k: v for k, v in self.config.items() if k not in ("measure", "rules", "baseline")}
         swept = {key: select(self.config, key) for key in self.keys if key.startswith("measure.")}
         chosen = [self.choices[group] for group in GROUPS]

@@ -81,7 +81,8 @@ def load_timings(*paths: Paths) -> pd.DataFrame:
 
 def read(*paths: Paths) -> tuple[list[Result], list[str]]:
     """The results in the order of their sweeps, and a sentence for each record left out."""
-    results, problems = {}, []
+    results: dict[tuple[str, ...], Result] = {}
+    problems = []
     for path in _record_files(paths):
         try:
             result = checked(path)

@@ -15,4 +15,4 @@ rules:
     accumulate: {min: 1}
     checkpointing: {one_of: [false, true]}
     attention: {one_of: [null, eager, sdpa, flex_attention, flash_attention_2]}
-  columns: [loss]
+  columns: [tokens_per_s, loss]

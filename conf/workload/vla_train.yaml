@@ -21,4 +21,4 @@ rules:
   hours:
     hours_per_million: 1000000
     hours_for_budget: ${workload.budget}
-  columns: [hours_per_million, hours_for_budget, params, trainable_params]
+  columns: [samples_per_s, hours_per_million, hours_for_budget, params, trainable_params]

@@ -62,8 +62,9 @@ def describe_class(cls: Any) -> dict[str, Any]:
     """What the planner needs to know without importing it."""
     if not callable(getattr(cls, "step", None)):
         raise UserError(
-            f"{getattr(cls, '__name__', cls)} is not a class with a step() method. Add one, or wrap "
-            "a function that returns a module and a batch in mlbench.training or mlbench.inference."
+            f"{getattr(cls, '__name__', cls)} is not a class with a step() method. Add one, or "
+            "wrap a function that returns a module and a batch in mlbench.training or "
+            "mlbench.inference."
         )
     parameters = inspect.signature(cls).parameters.values()
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]

@@ -22,6 +22,10 @@ def _attention(query: Any, key: Any, value: Any, scores: int, values: int) -> in
     return 2 * pairs * (scores * query.shape[-1] + values * value.shape[-1])
 
 
+def _with_vector(first: Any, _: Any) -> int:
+    return 2 * first.numel()
+
+
 def _into_first(_: Any, a: Any, b: Any, *rest: Any) -> int:
     return 2 * a.numel() * (b.shape[-1] if b.ndim > 1 else 1)
 
@@ -31,8 +35,7 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "_scaled_dot_product_flash_attention_for_cpu_backward": (
         lambda *a: _attention(a[1], a[2], a[3], 3, 2)
     ),
-    "mv": lambda matrix, _: 2 * matrix.numel(),
-    "dot": lambda vector, _: 2 * vector.numel(),
+    **dict.fromkeys(["mv", "dot"], _with_vector),
     **dict.fromkeys(["addmv", "addmm_", "baddbmm_", "addbmm", "_addmm_activation"], _into_first),
 }
 

@@ -27,6 +27,7 @@ class Gpu:
     def observe(self, own: Collection[int]) -> dict[str, Any]:
         """`other_processes` is None where it cannot be told, as in most containers."""
         listed = [process.pid for process in self._ask("ComputeRunningProcesses") or []]
+        others: int | None
         if set(own) <= set(listed):
             others = len(set(listed) - set(own))
         else:

@@ -39,7 +39,7 @@ class Timer:
         blocks.append(timed)
         if split and not headline_marks and self._has_phases:
             blocks.append(self._block(steps, marks_all=True))
-        periodic = defaultdict(list)
+        periodic: dict[str, list[float]] = defaultdict(list)
         for block in blocks:
             for name, samples in block["periodic_ms"].items():
                 periodic[name] += samples

@@ -1,7 +1,6 @@
 """A worker process: builds one workload and does what the parent asks. Replies are plain data."""
 
 import math
-import numbers
 import os
 import sys
 import time
@@ -206,7 +205,7 @@ def failure_from(error: BaseException) -> Failure:
         return Failure("oom", text, whole)
     # The innermost frame outside the installed packages is the one that the user can change.
     own = [f for f in frames[1:] if not any(p in f.filename for p in ("site-packages", "<frozen"))]
-    last = (own or frames or [None])[-1]
+    last = next(reversed(own or frames), None)
     where = f" ({Path(last.filename).name}, line {last.lineno}, in {last.name})" if last else ""
     if isinstance(error, SystemExit):
         return Failure("error", f"the worker exited with code {error.code or 0}{where}", whole)
@@ -238,7 +237,7 @@ def _explained(facts: Any) -> dict[str, Any]:
 def _counts(counts: Any) -> dict[str, float]:
     counts = plain(counts)
     if not isinstance(counts, dict) or not all(
-        isinstance(count, numbers.Real) and count > 0 for count in counts.values()
+        type(count) in (int, float) and count > 0 for count in counts.values()
     ):
         raise UserError(f"counts is {counts!r}. Give positive numbers, as in {{'samples': 8}}.")
     return counts

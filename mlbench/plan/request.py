@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import FloatRange, QuotedString, RangeSweep
+from hydra.core.override_parser.types import QuotedString, RangeSweep
 from hydra.errors import HydraException
 
 from mlbench.errors import UserError
@@ -74,9 +74,7 @@ def parse(text: str, loader: ConfigLoader) -> Axis:
         if isinstance(sweep := override._value, RangeSweep):
             if not sweep.step:
                 raise UserError(f"{text} has a step of 0. Give another.")
-            steps = sweep.range()
-            span = (float(sweep.stop) - float(sweep.start)) / float(sweep.step)
-            check_count(math.ceil(span) if isinstance(steps, FloatRange) else len(steps))
+            check_count(math.ceil(((sweep.stop or 0) - (sweep.start or 0)) / sweep.step))
         values = list(override.sweep_iterator())
     if not values:
         raise UserError(f"{text} has no values. Give at least one.")

@@ -19,6 +19,7 @@ class Column:
     header: str  # it may be broken at its spaces
     cells: list[str]
     numeric: bool = True
+    optional: bool = False  # may be left out where there is no room
 
 
 @dataclass
@@ -77,12 +78,16 @@ def _heading(results: Sequence[Result], varied: Sequence[str]) -> Iterator[str]:
 
 def _baselines(results: Sequence[Result]) -> tuple[list[list[Column]], str | None]:
     """Names the baseline once where one description fits every row, else in a column."""
-    compared = [result for result in results if result.values.get("baseline")]
+    compared = [
+        result for result in results if result.record["baseline"] and "ratio" in result.values
+    ]
     if not compared:
         return [], None
     ids = {result.record["baseline"]["id"] for result in compared}
     named = {result.values["baseline"] for result in compared}
-    method = "with its 95% interval over sets of fresh processes"
+    sets = sorted({result.values["sets"] for result in compared})
+    amount = " to ".join(map(str, dict.fromkeys(sets[:1] + sets[-1:])))
+    method = f"with its 95% interval over {amount} sets of fresh processes"
     own = [title for result, title in titles(results).items() if result.record["id"] in ids]
     if len(ids) == 1 and own:
         return [], f"ratio: step time ÷ that of {own[0]}, {method}"
@@ -93,14 +98,14 @@ def _baselines(results: Sequence[Result]) -> tuple[list[list[Column]], str | Non
 
 
 def _main_columns(results: Sequence[Result]) -> Iterator[list[Column]]:
-    yield [_column(results, "step_ms", marked=True)]
+    yield [_column(results, "step_ms")]
     if len(results) > 1 or results[0].record["baseline"] or results[0].values["status"] != "ok":
         yield _ratio_columns(results, "")
     yield [_column(results, "peak_mib")]
     if any(result.record["baseline"] and result.values.get("memory_ratio") for result in results):
         yield [_column(results, "memory_ratio")]
     if unit := work_differs(results):
-        rate = [_column(results, f"{unit}_per_s", marked=True)]
+        rate = [_column(results, f"{unit}_per_s")]
         unequal = any(
             (result.record["baseline"] or {}).get("counts")
             not in (None, result.record.get("counts"))
@@ -130,16 +135,19 @@ def _other_columns(results: Sequence[Result]) -> Iterator[Column]:
     ]
     phases = [phase_column(name) for r in measured for name in phase_times(r.record["timing"])]
     rates = [f"{unit}_per_s" for r in measured for unit in list(r.record["counts"])[:1]]
-    rates = [] if work_differs(results) else rates
+    shown = f"{work_differs(results)}_per_s"  # among the main columns
     latency = ["step_min_ms", "step_p95_ms", "step_max_ms"]
     for name in dict.fromkeys([*chosen, *drift, *phases, *rates, *latency, "compile_s", *own]):
-        if any(result.values.get(name) is not None for result in measured):
-            yield _column(results, name, marked=name in rates)
+        if name != shown and any(result.values.get(name) is not None for result in measured):
+            column = _column(results, name)
+            column.optional = name in rates and name not in chosen
+            yield column
 
 
-def _column(results: Sequence[Result], name: str, marked: bool = False) -> Column:
+def _column(results: Sequence[Result], name: str) -> Column:
     values = [result.values.get(name) for result in results]
     cells = [text.number(value) for value in values]
+    marked = name == "step_ms" or name.endswith("_per_s")
     if marked and any(result.values.get("under_load") for result in results):
         marks = [LOAD_MARK if result.values.get("under_load") else " " for result in results]
         cells = [cell + mark for cell, mark in zip(cells, marks, strict=True)]

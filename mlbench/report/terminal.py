@@ -58,8 +58,10 @@ def print_table(results: Sequence[Result]) -> None:
 
 
 def _header_lines(column: Column) -> list[str]:
-    words = printable(column.header).split(" ")
-    return [" ".join(words[:-1]), words[-1]] if len(words) > 1 else words
+    header = printable(column.header)
+    if len(header) <= 1 + max(map(len, column.cells)) or " " not in header:
+        return [header]
+    return header.rsplit(" ", 1)
 
 
 def _width(column: Column) -> int:
@@ -75,7 +77,7 @@ def _narrow_labels(labels: list[Column]) -> tuple[list[Column], list[str]]:
         return labels, []
     shortened, keys = [], []
     for column in labels:
-        folder = os.path.commonprefix(column.cells).rpartition("/")[0]
+        folder = "/".join(os.path.commonprefix([cell.split("/")[:-1] for cell in column.cells]))  # noqa: RUF071
         keys += [f"{column.header}: … is {folder}"] if folder else []
         cells = [f"…{cell.removeprefix(folder)}" if folder else cell for cell in column.cells]
         shortened.append(Column(column.header, cells, numeric=False))
@@ -90,6 +92,8 @@ def _blocks(labels: list[Column], runs: list[list[Column]]) -> list[list[Column]
     blocks = [list(labels)]
     for run in runs:
         if sum(map(_width, blocks[-1] + run)) - _GAP > WIDTH:
+            if run[0].optional:
+                continue
             blocks.append(list(labels))
         blocks[-1] += run
     return blocks

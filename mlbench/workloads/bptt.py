@@ -23,7 +23,7 @@ STAR_LENGTH = 20
 
 
 class BPTT:
-    task_keys = ("n_latent", "batch_size", "data")
+    task_keys = ("n_latent", "window", "batch_size", "data")
 
     def __init__(
         self,

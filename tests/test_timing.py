@@ -1,0 +1,148 @@
+"""The arithmetic of timing, on a fake clock and fake devices."""
+
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import mlbench
+from mlbench import stats
+from mlbench.device import Device
+from mlbench.engine.budget import Pace
+from mlbench.engine.measurement import Measurement
+from mlbench.engine.rounds import Group
+from mlbench.engine.timing import Timer
+from mlbench.figures import step_times
+
+
+class Queue(Device):
+    """Work is only queued, and the clock sees it when the device is waited for."""
+
+    def __init__(self, marks_wait, toll=0.0):
+        super().__init__(torch.device("cpu"))
+        self.marks_wait, self.toll = marks_wait, toll
+        self.now = self.queued = 0.0
+        self.waits = 0
+
+    def work(self, ms):
+        self.queued += ms / 1000
+
+    def synchronize(self):
+        self.now, self.queued, self.waits = self.now + self.queued + self.toll, 0.0, self.waits + 1
+
+    def mark(self):
+        if self.marks_wait:
+            self.synchronize()
+        return self.now + self.queued  # an event's time is that at which the queue reaches it
+
+    def timer(self, step, latency=False):
+        return Timer(step, self, latency, clock=lambda: self.now)
+
+
+def two_phases(device):
+    def step():
+        with mlbench.phase("forward"):
+            device.work(3)
+        with mlbench.phase("backward"):
+            device.work(7)
+
+    return step
+
+
+@pytest.mark.parametrize("marks_wait", [False, True], ids=["events", "waits"])
+def test_pitfall_08_each_phase_gets_its_own_queued_work(marks_wait):
+    device = Queue(marks_wait)
+    device.work(500)  # left over from the build
+    timed = device.timer(two_phases(device)).time(4)
+    assert timed["step_ms"] == pytest.approx(10)
+    assert timed["phases_ms"] == pytest.approx({"forward": 3, "backward": 7})
+
+
+@pytest.mark.parametrize("marks_wait", [False, True], ids=["events", "waits"])
+def test_pitfall_09_the_phase_split_does_not_slow_the_headline(marks_wait):
+    device = Queue(marks_wait, toll=0.001)
+    timer = device.timer(two_phases(device))
+    plain, split = (timer.time(10, split=flag)["step_ms"] for flag in (False, True))
+    assert plain == pytest.approx(10.1) and split == pytest.approx(10.1)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7])
+@pytest.mark.parametrize("latency", [False, True])
+def test_pitfall_10_the_block_size_does_not_change_the_step(steps, latency):
+    device = Queue(False)
+    timed = device.timer(two_phases(device), latency).time(steps, lead_in=1)
+    assert timed["step_ms"] == pytest.approx(10)
+    assert timed.get("calls_ms") == (pytest.approx([10] * steps) if latency else None)
+
+
+def test_training_waits_at_the_ends_of_a_block_and_latency_on_every_call():
+    for latency, waits in ((False, 2), (True, 8)):
+        device = Queue(False)
+        device.timer(two_phases(device), latency).time(7)
+        assert device.waits == waits
+
+
+def test_nested_phases_are_exclusive_and_periodic_work_is_kept_apart():
+    device, steps = Queue(False), iter(range(99))
+
+    def step():
+        with mlbench.phase("outer"):
+            device.work(1)
+            with mlbench.phase("inner"):
+                device.work(2)
+        if next(steps) % 4 == 0:
+            with mlbench.phase("rare", every=4), mlbench.phase("inner"):
+                device.work(20)
+
+    timed = device.timer(step).time(8)
+    assert timed["step_ms"] == pytest.approx(3)
+    assert timed["phases_ms"] == pytest.approx({"outer": 1, "inner": 2})
+    assert timed["periodic_ms"] == {"rare": pytest.approx([20, 20])}
+
+
+def test_a_phase_does_nothing_outside_a_measurement():
+    with pytest.raises(KeyError), mlbench.phase("anything", every=3):
+        raise KeyError
+
+
+class SlowingMachine:
+    """Stands in for the workers. Every slice takes 1% longer than the one before."""
+
+    def __init__(self):
+        self.slowness, self.turns = 1.0, []
+
+    @contextmanager
+    def worker(self, measurement):
+        def call(command, **_):
+            if command == "time":
+                self.slowness *= 1.01
+                self.turns.append(measurement)
+            return {
+                **{"step_ms": measurement.point.ms * self.slowness, "phases_ms": {}, "cpu_s": 0},
+                **{"warmup_ms": [], "graphs": 0, "periodic_ms": {}, "every": {}},
+                **{"facts": {}, "warnings": []},
+            }
+
+        idle = dict.fromkeys(["sleep", "find_children", "children_cpu_seconds"], int)
+        yield SimpleNamespace(call=call, pid=0, **idle)
+
+
+def test_pitfall_06_a_machine_that_slows_steadily_falls_on_all_alike():
+    settings = {"sets": 8, "steps": None, "warmup": None, "interval": 0}
+    members = []
+    for ms in (10, 10, 11):
+        point = SimpleNamespace(ms=ms, config={"measure": settings}, pickled=None)
+        members.append(Measurement(point, Path(), probe={"every": {}}))
+        members[-1].pace = Pace(ms / 1000, 0, 1, 0.025)
+    machine, no_gpu = SlowingMachine(), SimpleNamespace(gpu=lambda _: None)
+    group = Group(members, False, machine, no_gpu, pytest.fail, lambda *_: None)
+    group._random.seed(0)
+    group.measure(seconds=1000)
+    base, twin, planted = (step_times(vars(group.timings[member])) for member in members)
+    equal = stats.ratio(twin, base)
+    assert equal.low - 1e-9 <= 1 <= equal.high + 1e-9
+    assert stats.ratio(planted, base).value == pytest.approx(1.1, abs=0.005)
+    rounds = [tuple(machine.turns[i : i + 3]) for i in range(0, len(machine.turns), 3)]
+    assert all(set(order) == set(members) for order in rounds) and len(set(rounds)) == 6
