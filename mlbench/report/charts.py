@@ -41,6 +41,7 @@ _VERDICTS = {
 }
 _COSTS = {"step_ms": "step time (ms)", "peak_mib": "peak memory (MiB)"}
 _UNMARKED = "#cbd0d8"
+_MARKERS = "osD^vPX<>p"  # one for each colour, so that a point shows from behind another
 _TICKS = 8
 
 
@@ -129,7 +130,7 @@ def drift(results: Sequence[Result]) -> Canvas | None:
     axes.grid()
     key = []
     if len(measured) <= len(PALETTE):
-        styles = zip(measured, PALETTE, "osD^vPX<>p", strict=False)  # the colours of `rounds`
+        styles = zip(measured, PALETTE, _MARKERS, strict=False)  # the colours of `rounds`
         key = [(names[r], colour, marker) for r, colour, marker in styles if r in shown]
         for across, up, (_, colour, marker) in zip(x, y, key, strict=True):
             axes.plot(across, up, marker, color=colour, ms=7, alpha=0.85)
@@ -234,14 +235,16 @@ def _lines(canvas: Canvas, results: Sequence[Result], axis: str) -> None:
     # Too many lines for a colour each share colours by their first keys.
     while len({_described(result, others) for result in results}) > len(PALETTE):
         others.pop()
-    colours = dict(zip({_described(r, others): None for r in results}, PALETTE, strict=False))
+    names = dict.fromkeys(_described(result, others) for result in results)
+    styles = dict(zip(names, zip(PALETTE, _MARKERS, strict=True), strict=False))
     for column, meaning in _COSTS.items():
-        axes = canvas.panel(1.6)
+        axes = canvas.panel(1.6, below=0.58)
         for line in series.values():
             x = [at[show(result.labels[axis])] for result in line]
             y = np.array([result.values.get(column) for result in line], float)
-            size = 4.5 if len(results) <= NAMED_ROWS else 2
-            axes.plot(x, y, "o-", color=colours[_described(line[0], others)], ms=size)
+            colour, marker = styles[_described(line[0], others)]
+            size = 6 if len(results) <= NAMED_ROWS else 2
+            axes.plot(x, y, color=colour, marker=marker, ms=size, mfc="none")
         missing = [at[show(r.labels[axis])] for r in results if column not in r.values]
         edge = axes.get_xaxis_transform()
         axes.plot(missing, [1] * len(missing), "x", color="black", transform=edge, clip_on=False)
@@ -254,7 +257,7 @@ def _lines(canvas: Canvas, results: Sequence[Result], axis: str) -> None:
             axes.set_xticks([at[n] for n in ticks], [label(n, 48 // len(ticks)) for n in ticks])
         axes.set(xlabel=label(axis), ylabel=meaning)
         axes.grid(axis="y")
-    key = [(name, colour, "o") for name, colour in colours.items() if name]
+    key = [(name, *style) for name, style in styles.items() if name]
     canvas.key(key + ([("not measured", "black", "x")] if missing else []))
 
 

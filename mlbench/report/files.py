@@ -9,7 +9,7 @@ from mlbench.results import Result
 
 
 def write_summaries(folder: Path, results: Sequence[Result], problems: Sequence[str]) -> None:
-    write(folder / SUMMARY, csv(results))
     from mlbench.report.page import page  # matplotlib is slow to import, and would delay the start
 
     write(folder / REPORT, page(results, problems))
+    write(folder / SUMMARY, csv(results))
