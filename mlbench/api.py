@@ -53,9 +53,7 @@ def compare(
     if outcome.interrupt:
         print(f"To finish it, call again with output={str(outcome.folder)!r}", file=sys.stderr)
         raise outcome.interrupt
-    table = frame(outcome.results)
-    table.attrs["folder"] = str(outcome.folder)
-    return table
+    return frame(outcome.results)
 
 
 def make_request(

@@ -80,7 +80,8 @@ def _resolution(results: Sequence[Result]) -> Iterator[str]:
         ("with 5% more work", planted, PLANTED),
     ):
         ratio, interval = text.ratio(row["ratio"], row["ratio_low"], row["ratio_high"])
-        yield f"  {name:<18} ratio {ratio} (95% interval {interval}), {row['verdict']}; truth {truth:g}"
+        found = f"ratio {ratio} (95% interval {interval}), {row['verdict']}"
+        yield f"  {name:<18} {found}; the truth is {truth:g}"
     yield ""
     yield from _advice(twin, planted, results[0].record["config"]["measure"]["seconds"])
     warnings = {w["kind"]: w["text"] for result in results for w in result.record["warnings"]}

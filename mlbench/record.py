@@ -20,6 +20,21 @@ ANSWERS = ("ok", "skipped", "oom")
 
 Record = dict[str, Any]
 
+# What readers rely on, beyond what computing a row's figures already tries.
+_SHAPE: dict[str, Any] = {
+    "id": str,
+    "index": int,
+    "labels": dict,
+    "notes": [str],
+    "warnings": [{"kind": str, "text": str}],
+    "sweep": {"id": str, "name": str, "started": str, "command": str | None},
+    "environment": {"machine": str, "versions": dict},
+    "config": {"rules": {"question": str | None, "columns": [str], "compare_phases": [str]}},
+    "timing": dict | None,
+    "baseline": dict | None,
+}
+_BASELINE_SHAPE = {"id": str, "labels": dict, "counts": dict | None}
+
 
 class NewerFormat(UserError):
     pass
@@ -67,6 +82,22 @@ def read(path: Path) -> Record:
             "Upgrade mlbench."
         )
     return record
+
+
+def check_shape(record: Record) -> None:
+    """Raises ValueError, naming the field."""
+
+    def check(value: Any, shape: Any, where: str) -> None:
+        if not isinstance(value, type(shape) if isinstance(shape, dict | list) else shape):
+            raise ValueError(f"{where.lstrip('.')} is missing or of the wrong type")
+        for key in shape if isinstance(shape, dict) else ():
+            check(value.get(key), shape[key], f"{where}.{key}")
+        for item in value if isinstance(shape, list) else ():
+            check(item, shape[0], where)
+
+    check(record, _SHAPE, "")
+    if record["baseline"] is not None:
+        check(record["baseline"], _BASELINE_SHAPE, "baseline")
 
 
 def _baseline(measurement: "Measurement") -> dict[str, Any] | None:

@@ -105,7 +105,10 @@ def read(*paths: Paths) -> tuple[list[Result], list[str]]:
 def frame(results: Sequence[Result]) -> pd.DataFrame:
     rows = [result.labels | result.values for result in results]
     own = {key: None for result in results for key in result.values if key not in _TYPES}
-    return _typed(rows, _label_types(results) | _FIGURES | own | _DETAILS)
+    table = _typed(rows, _label_types(results) | _FIGURES | own | _DETAILS)
+    if len(folders := {result.path.absolute().parent.parent for result in results}) == 1:
+        table.attrs["folder"] = str(folders.pop())  # where the plots find the raw timings
+    return table
 
 
 def rounds(result: Result) -> Iterator[dict[str, Any]]:
@@ -154,6 +157,7 @@ def _record_files(paths: Iterable[Paths]) -> Iterator[Path]:
 def checked(path: Path) -> Result:
     record = records.read(path)
     try:
+        records.check_shape(record)
         if record["status"] not in records.STATUSES:
             raise ValueError(f"unknown status {record['status']!r}")
         values = {"status": record["status"], "reason": record["reason"]}
@@ -171,13 +175,13 @@ def checked(path: Path) -> Result:
             "machine": record["environment"]["machine"],
             "point": str(record["id"]),
         }
-        result = Result(path, record, dict(record["labels"]), values)
-        _order(result), dict(record["config"]), list(record["notes"]), record["timing"]
-        dict((record["baseline"] or record)["labels"])
+        for name, dtype in _TYPES.items():
+            if dtype in ("float64", "Int64") and type(values.get(name)) in (str, list, dict):
+                raise ValueError(f"{name} is not a number")
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise UserError(f"{path} is damaged: {cause}.") from error
-    return result
+    return Result(path, record, dict(record["labels"]), values)
 
 
 def _is_cell(fact: Any) -> bool:

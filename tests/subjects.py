@@ -90,7 +90,7 @@ class Watched:
         self.profiled.append(torch.autograd._profiler_enabled() or sys.getprofile() is not None)
 
     def facts(self):
-        return {"profiled": any(self.profiled), "steps": len(self.profiled), "pid": os.getpid()}
+        return {"profiled": any(self.profiled), "worker": os.getpid()}
 
 
 class Linear:

@@ -46,7 +46,7 @@ def test_pitfall_21_a_passing_tensor_counts_and_an_unknown_figure_is_null(run):
 
 def test_pitfall_22_no_memory_hook_is_active_in_a_timed_step(run):
     [result] = run(*custom("Watched"))
-    assert result.values["fact.pid"] == result.record["timing"]["sets"][0]["pid"]
+    assert result.values["worker"] == result.record["timing"]["sets"][0]["pid"]
     assert result.values["profiled"] is False
     memory = result.record["memory"]
     assert "profiler" in memory["method"] and "resident" in memory["process_method"]

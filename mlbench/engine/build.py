@@ -19,7 +19,6 @@ from hydra.utils import instantiate
 from mlbench.errors import UserError
 from mlbench.optim.factory import OptimizerFactory
 from mlbench.point import arguments
-from mlbench.precision import Precision
 
 
 def locate(target: str, key: str) -> Any:
@@ -97,13 +96,12 @@ def check(cls: Any, config: dict[str, Any]) -> dict[str, Any]:
     return cls.check(**{key: value for key, value in offered.items() if key in named}) or {}
 
 
-def build(cls: Any, config: dict[str, Any], device: torch.device, precision: Precision) -> Any:
-    offered = {"device": device, "precision": precision, "compile": config["compile"]}
+def build(cls: Any, config: dict[str, Any], settings: dict[str, Any]) -> Any:
+    """`settings` are the device, the precision and the optimizer, as a constructor gets them."""
+    offered = settings | {"compile": config["compile"]}
     seed(config)
     if config["model"] is not None:
         offered["model"] = _instantiate(config["model"])
-    if config["optimizer"] is not None:
-        offered["optimizer"] = OptimizerFactory(config["optimizer"])
     named = inspect.signature(cls).parameters
     keywords = {key: _instantiate(value) for key, value in arguments(config).items()}
     seed(config)  # again, so that the inputs do not depend on the model

@@ -13,7 +13,15 @@ from torch.utils.flop_counter import flop_registry
 
 # Fused operators that hide products for which torch has no formula.
 _OPAQUE = ("rnn", "lstm", "gru", "transformer", "attention", "conv", "mm", "linear", "linalg")
-_PRODUCT_FREE = ("convert", "linalg_vector_norm", "linspace", "cummax", "cummin", "gamma")
+_PRODUCT_FREE = (
+    "convert",
+    "linalg_vector_norm",
+    "linspace",
+    "cummax",
+    "cummin",
+    "gamma",
+    "upsample",
+)
 _OWN_NAMESPACES = ("aten", "prim", "prims", "profiler")
 
 
@@ -35,6 +43,7 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "_scaled_dot_product_flash_attention_for_cpu_backward": (
         lambda *a: _attention(a[1], a[2], a[3], 3, 2)
     ),
+    "linalg_solve_triangular": lambda *a: a[0].shape[-1] * a[1].numel(),
     **dict.fromkeys(["mv", "dot"], _with_vector),
     **dict.fromkeys(["addmv", "addmm_", "baddbmm_", "addbmm", "_addmm_activation"], _into_first),
 }

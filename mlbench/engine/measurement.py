@@ -42,3 +42,13 @@ class Measurement:
     @property
     def device(self) -> dict[str, Any]:
         return self.point.config["device"]
+
+    def take_report(self, report: dict[str, Any], is_first: bool) -> None:
+        """Facts are the first timed worker's, unless another worker has something to warn of."""
+        if (is_first and (report["warnings"] or not self.warnings)) or (
+            report["warnings"] and not self.warnings
+        ):
+            facts = self.facts | {k: v for k, v in report["facts"].items() if v is not None}
+            stale = {f"{key}_reason" for key, value in facts.items() if value is not None}
+            self.facts = {key: value for key, value in facts.items() if key not in stale}
+            self.warnings = report["warnings"]

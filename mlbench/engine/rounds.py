@@ -158,13 +158,7 @@ class Group:
         timing.every, turn.result["periodic_ms"] = missed["every"], missed["periodic_ms"] | periodic
         report = turn.worker.call("report")
         turn.result["recompiled"] = report["graphs"] - turn.graphs
-        if not timing.sets:  # what the workload says of steps that were timed beats the probe's
-            known = {key: value for key, value in report["facts"].items() if value is not None}
-            stale = {f"{key}_reason" for key in known}
-            stale |= {f"{key}_reason" for key, v in measurement.facts.items() if v is not None}
-            merged = measurement.facts | known
-            measurement.facts = {key: value for key, value in merged.items() if key not in stale}
-            measurement.warnings = report["warnings"] or measurement.warnings
+        measurement.take_report(report, is_first=not timing.sets)
 
     def _attempt(self, turn: _Turn, action: Callable[..., None], *arguments: Any) -> None:
         if turn.measurement not in self._members:

@@ -19,6 +19,7 @@ from mlbench.engine.flops import count_flops
 from mlbench.engine.timing import Timer
 from mlbench.engine.trace import trace
 from mlbench.errors import Failure, Skip, UserError
+from mlbench.optim.factory import OptimizerFactory
 from mlbench.precision import Precision
 
 # CPU and MPS raise a plain RuntimeError, and so do some CUDA libraries.
@@ -86,12 +87,19 @@ class Commands:
         if config["measure"]["memory_gib"] is not None:
             self._device.limit(int(config["measure"]["memory_gib"] * 2**30))
         self._precision = Precision(self._device.torch_device, **config["precision"])
+        self._optimizer = config["optimizer"] and OptimizerFactory(config["optimizer"])
         return self._device.pool()
 
     def build(self, pickled: bytes | None) -> None:
         build.seed(self._config)  # a module may make tensors as it is imported
         cls = build.workload_class(self._config, pickled)
-        self._workload = build.build(cls, self._config, self._device.torch_device, self._precision)
+        settings: dict[str, Any] = {
+            "device": self._device.torch_device,
+            "precision": self._precision,
+        }
+        if self._optimizer:
+            settings["optimizer"] = self._optimizer
+        self._workload = build.build(cls, self._config, settings)
         latency = bool(getattr(self._workload, "latency", False))
         self._timer = Timer(self._workload.step, self._device, latency)
 
@@ -154,9 +162,10 @@ class Commands:
         return {"every": every, "periodic_ms": found}
 
     def report(self) -> dict[str, Any]:
+        misused = self._optimizer.warnings() if self._optimizer else []
         return {
             "facts": _explained(self._optional("facts", {})),
-            "warnings": [str(text) for text in self._optional("warnings", [])],
+            "warnings": [*map(str, self._optional("warnings", [])), *misused],
             "graphs": _graphs(),
         }
 

@@ -11,6 +11,7 @@ import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -35,7 +36,7 @@ class Composer:
         if config_dir is not None:
             if not (folder := Path(config_dir).expanduser().absolute()).is_dir():
                 raise UserError(f"--config-dir {config_dir} is not a folder. Correct the path.")
-            path.append("command-line", f"file://{folder}")
+            path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(path)
         self._composed: dict[tuple[str, ...], tuple[dict[str, Any], dict[str, Any]]] = {}
 

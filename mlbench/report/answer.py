@@ -1,7 +1,7 @@
 """A sweep's answer in a few sentences, built from its verdicts."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from mlbench.point import show, varying
 from mlbench.report import text
@@ -17,9 +17,9 @@ def titles(results: Sequence[Result]) -> dict[Result, str]:
 
 
 def drift_columns(result: Result) -> list[str]:
-    """The workload's own measure of drift, or the default one."""
+    """Its measures of drift, without the reasons and the count of what was compared."""
     names = result.record.get("drift", {})
-    return [name for name in names if name in result.values and not name.endswith("_reason")]
+    return [n for n in names if n in result.values and not n.endswith(("_reason", "_steps"))]
 
 
 def work_differs(results: Sequence[Result]) -> str | None:
@@ -34,7 +34,7 @@ def answer(results: Sequence[Result]) -> list[str]:
     """For the results of one sweep. The throughput, where it matters, comes last."""
     names = titles(results)
     measured = [result for result in results if result.values["status"] == "ok"]
-    sentences = [*_speed(measured, names)]
+    sentences = [*_speed(measured, names), *_phases(measured, names)]
     statuses = Counter(r.values["status"] for r in results if r not in measured)
     if statuses:
         listed = ", ".join(f"{amount} {status}" for status, amount in statuses.items())
@@ -62,13 +62,15 @@ def _speed(measured: Sequence[Result], names: dict[Result, str]) -> list[str]:
         ]
     baselines = {result.record["baseline"]["id"] for result in compared}
     named = {result.values["baseline"] for result in compared}
+    named = {names[r] for r in measured if {r.record["id"]} == baselines} or named
     baseline = "the baseline" if len(baselines) == 1 else "its baseline"
     baseline += f" ({named.pop()})" if len(named) == 1 else ""
     if faster := by_verdict["faster"]:
         best = min(faster, key=lambda result: result.values["ratio"])
         close = [r for r in faster if r.values["ratio_low"] <= best.values["ratio_high"]]
         close.remove(best)
-        verb = "is fastest" if len(baselines) == 1 else "gains most"
+        verb = "has the shortest step" if work_differs(measured) else "is fastest"
+        verb = verb if len(baselines) == 1 else "gains most"
         first = f"{names[best]} {verb}: {_cost(best, baseline)}"
         first += f". Too close to it to rank: {_listed(close, names)}." if close else "."
     elif len(slower := by_verdict["slower"]) == len(compared):
@@ -80,9 +82,28 @@ def _speed(measured: Sequence[Result], names: dict[Result, str]) -> list[str]:
         first = f"No point is shown to be faster than {baseline}."
         if same := by_verdict["same"]:
             first += f" The same within 3%: {_listed(same, names)}."
+    if (slower := by_verdict["slower"]) and len(slower) < len(compared):
+        first += f" Slower: {_with_ratios(slower, '', names)}."
     if unclear := by_verdict["unclear"]:
         return [first, f"Unclear: {_listed(unclear, names)}; a larger measure.seconds may decide."]
     return [first]
+
+
+def _phases(measured: Sequence[Result], names: dict[Result, str]) -> Iterator[str]:
+    rules = [result.record["config"]["rules"] for result in measured]
+    for phase in dict.fromkeys(name for rule in rules for name in rule["compare_phases"]):
+        parts = [
+            f"{verdict} for {_with_ratios(found, f'{phase}_', names)}"
+            for verdict in ("faster", "slower")
+            if (found := [r for r in measured if r.values.get(f"{phase}_verdict") == verdict])
+        ]
+        if parts:
+            yield f"The {phase} phase alone is {', and '.join(parts)}."
+
+
+def _with_ratios(results: Sequence[Result], prefix: str, names: dict[Result, str]) -> str:
+    said = {r: f"{names[r]} ({text.number(r.values[f'{prefix}ratio'])}×)" for r in results}
+    return _listed(results, said)
 
 
 def _cost(result: Result, baseline: str) -> str:

@@ -296,7 +296,6 @@ def _drift_column(results: Sequence[Result]) -> str | None:
     """The first measure by which any point departs from its baseline."""
     measured = _measured(results)
     ideals = {name: 0 for result in measured for name in drift_columns(result)}
-    ideals.pop("compared_steps", None)  # a count, which is never 0
     for name, ideal in (ideals | {"grad_cosine": 1}).items():
         values = [result.values.get(name) for result in measured if result.record["baseline"]]
         if any(

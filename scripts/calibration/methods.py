@@ -1,0 +1,90 @@
+"""Three ways to get the ratio of two steps' times."""
+
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.benchmark import Timer
+
+from calibration.steps import STEPS
+from mlbench import sweep
+from mlbench.engine.pool import Pool
+from mlbench.plan.grid import Grid
+from mlbench.plan.request import Request
+from mlbench.report.progress import Progress
+
+WARMUP = 3
+
+
+class Trial(NamedTuple):
+    step: str
+    passes: tuple[int, int]
+    threads: int
+
+
+class _Stopwatch(Progress):
+    """From the first probe to the last record: planning and the report are no part of timing."""
+
+    began: float | None = None
+
+    def update(self, what: str, seconds_left: float | None) -> None:
+        if self.began is None and what.startswith("probing"):
+            self.began = time.perf_counter()
+
+    def finished(self, title: str, record: dict[str, Any]) -> None:
+        self.seconds = time.perf_counter() - (self.began or 0)
+
+
+def measured(overrides: list[str], pool: Pool, folder: Path) -> tuple[list[dict[str, Any]], float]:
+    """Each point's row, and the wall time, which includes starting every worker."""
+    watch = _Stopwatch(silent=True)
+    request = Request(["workload=custom", "device=cpu", *overrides], output=folder)
+    outcome = sweep.run(Grid(request), watch, pool)
+    if outcome.interrupt:
+        raise outcome.interrupt
+    return [result.values for result in outcome.results], watch.seconds
+
+
+def through_mlbench(
+    trial: Trial, seconds: float | None, pool: Pool, folder: Path
+) -> tuple[dict[str, Any], float]:
+    cls = STEPS[trial.step]
+    overrides = [
+        f"workload._target_={cls.__module__}.{cls.__name__}",
+        f"+sweep.passes={trial.passes[0]},{trial.passes[1]}",
+        f"device.threads={trial.threads}",
+        *([] if seconds is None else [f"measure.seconds={seconds}"]),
+    ]
+    (_, row), wall_s = measured(overrides, pool, folder)
+    kept = ("ratio", "ratio_low", "ratio_high", "verdict", "sets", "rounds", "under_load")
+    return {key: row[key] for key in kept}, wall_s
+
+
+def _built(trial: Trial) -> list[Any]:
+    return [STEPS[trial.step](torch.device("cpu"), passes) for passes in trial.passes]
+
+
+def a_then_b(trial: Trial, seconds: float) -> dict[str, Any]:
+    means = []
+    for workload in _built(trial):
+        end = time.perf_counter() + seconds / 2
+        times: list[float] = []
+        while time.perf_counter() < end or len(times) <= WARMUP:
+            began = time.perf_counter()
+            workload.step()
+            times.append(time.perf_counter() - began)
+        means.append(fmean(times[WARMUP:]))
+    return {"ratio": means[1] / means[0]}
+
+
+def torch_benchmark(trial: Trial, seconds: float) -> dict[str, Any]:
+    timers = [
+        Timer("step()", globals={"step": w.step}, num_threads=trial.threads) for w in _built(trial)
+    ]
+    first, second = (timer.blocked_autorange(min_run_time=seconds / 2).median for timer in timers)
+    return {"ratio": second / first}
+
+
+METHODS = {"A then B": a_then_b, "torch.utils.benchmark": torch_benchmark}
