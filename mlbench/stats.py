@@ -5,17 +5,21 @@ One process can be steadily faster than its twin, so rounds within a set are not
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, median, stdev
+from statistics import median
 from typing import NamedTuple
 
+import numpy as np
 from scipy.special import stdtrit
 
 LEVEL = 0.95
 FEWEST_SETS = 3  # for an interval
-FEWEST_SETS_TO_STOP = 5  # fewer can agree by luck
+FEWEST_SETS_TO_STOP = 5
+LUCKY_SETS = 10  # fewer can agree by luck, so they must agree twice as closely
 DIFFERENT = 0.01
 SAME = 0.03
 SETTLED = 1.1
+_SMALLEST_SCALE = 0.001  # rounds that agree this well are simply averaged
+_REWEIGHTINGS = 25
 
 Sets = Sequence[Sequence[float]]  # one value for each round of each set
 
@@ -35,18 +39,29 @@ class Estimate(NamedTuple):
 
 
 def typical(sets: Sets) -> Estimate | None:
-    """The geometric mean of the sets' medians, with Student's t interval on the log scale.
+    """A robust centre of all the rounds on the log scale, and its jackknife interval over sets.
 
-    Assumes that sets are independent and their log medians roughly normal.
+    The centre is the pseudo-Huber M-estimate: a round counts for less the further it lies from
+    it, so a set that a neighbour scattered cannot outvote the quiet ones. The interval is
+    Student's t on the centres that leave out one set each. Assumes that sets are independent.
     """
-    logs = [[math.log(value) for value in rounds if value > 0] for rounds in sets]
-    medians = [median(rounds) for rounds in logs if rounds]
-    if not medians:
+    logs = [np.log(kept) for rounds in sets if (kept := [v for v in rounds if v > 0])]
+    if not logs:
         return None
-    centre, count = fmean(medians), len(medians)
+    count, values = len(logs), np.concatenate(logs)
+    owners = np.repeat(np.arange(count), [len(rounds) for rounds in logs])
+    left_out = np.arange(-1, count if count >= FEWEST_SETS else 0)  # -1 leaves out none
+    included = left_out[:, None] != owners
+    middle = np.median(values)
+    scale = max(np.median(abs(values - middle)), _SMALLEST_SCALE)
+    centres = np.full(len(left_out), middle)
+    for _ in range(_REWEIGHTINGS):
+        weights = included / np.hypot(scale, values - centres[:, None])
+        centres = (weights * values).sum(axis=1) / weights.sum(axis=1)
+    centre = centres[0]
     if count < FEWEST_SETS:
         return Estimate(math.exp(centre), None, None)
-    half = float(stdtrit(count - 1, (1 + LEVEL) / 2)) * stdev(medians) / math.sqrt(count)
+    half = stdtrit(count - 1, (1 + LEVEL) / 2) * math.sqrt((count - 1) * centres[1:].var())
     return Estimate(math.exp(centre), math.exp(centre - half), math.exp(centre + half))
 
 
@@ -87,6 +102,7 @@ def half_width(estimate: Estimate | None) -> float:
 
 def narrow_enough(estimates: Sequence[Estimate | None], sets: int, width: float) -> bool:
     """The rule for stopping early. It never looks at which side is winning."""
+    width /= 2 if sets < LUCKY_SETS else 1
     return sets >= FEWEST_SETS_TO_STOP and all(half_width(e) < width for e in estimates)
 
 

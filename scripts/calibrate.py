@@ -19,17 +19,19 @@ import torch
 from calibration import costs, summary
 from calibration.methods import METHODS, Trial, through_mlbench
 from calibration.neighbour import neighbour
-from calibration.steps import PASSES, STEPS
+from calibration.steps import STEPS, passes
 
 from mlbench.engine.pool import Pool
 
-# Machine, true ratio, seconds per point (None is mlbench's default), and trials in full and quick.
+# Machine, true ratio, seconds per point, and trials in a full and a quick run. None is mlbench's
+# default budget, at which it runs without its rivals to keep the whole within an hour.
 PLAN = [
-    ("busy", 1.0, 3.0, 60, 4),
-    ("busy", 1.05, 3.0, 8, 2),
-    ("busy", 2.0, 3.0, 6, 0),
-    ("quiet", 1.0, 3.0, 8, 0),
-    ("quiet", 2.0, 3.0, 4, 0),
+    ("busy", 1.0, 4.0, 60, 4),
+    ("busy", 1.05, 4.0, 4, 0),
+    ("busy", 2.0, 4.0, 4, 0),
+    ("quiet", 1.0, 4.0, 4, 0),
+    ("quiet", 1.05, 4.0, 2, 0),
+    ("quiet", 2.0, 4.0, 2, 0),
     ("quiet", 1.05, None, 10, 2),
 ]
 
@@ -40,12 +42,13 @@ def trials(pool: Pool, threads: int, quick: bool) -> Iterator[dict[str, Any]]:
         with neighbour(active=machine == "busy"):
             for number in range(few if quick else full):
                 step = list(STEPS)[number % len(STEPS)]
-                trial = Trial(step, (PASSES, round(PASSES * truth)), threads)
+                trial = Trial(step, passes(step, truth), threads)
                 with tempfile.TemporaryDirectory() as folder:
                     found, wall_s = through_mlbench(trial, seconds, pool, Path(folder))
                 row = {"machine": machine, "truth": truth, "step": step, "wall_s": wall_s}
+                row["budget"] = f"{seconds:g} s" if seconds else "default"
                 yield row | {"method": "mlbench"} | found
-                for name in rng.sample(list(METHODS), len(METHODS)):
+                for name in rng.sample(list(METHODS), len(METHODS)) if seconds else []:
                     began = time.perf_counter()
                     found = METHODS[name](trial, wall_s)
                     yield row | {"method": name, "wall_s": time.perf_counter() - began} | found

@@ -92,7 +92,7 @@ def test_engine_sees_the_functions_keys_and_only_the_settings_that_have_an_effec
 def test_engine_builds_it_from_a_config():
     config = config_of("workload=custom", f"workload._target_={__name__}.Train", "optimizer=lion")
     config["sweep"] = {"width": 5, "accumulate": 2}
-    workload = build.build(build.workload_class(config, None), config, CPU, precision())
+    workload = build.build(build.workload_class(config, None), config, build.settings(config, CPU))
     assert (workload.model[0].out_features, type(workload.optimizer).__name__) == (5, "Lion")
     assert stepped(workload, 3).facts()["state_multiple"] == 1
 

@@ -36,9 +36,15 @@ def experiment(rng, truth, offset, width):
 
 
 def test_interval_by_hand():
-    estimate = stats.ratio([[1, 2, 50], [4], [8, 8]], [[1, 1, 1], [1], [1, 1]])
-    half = 4.302653 * math.log(2) / math.sqrt(3)  # the medians are 2, 4 and 8
+    # The centre of two values is their mean, so the jackknife gives the usual t interval.
+    estimate = stats.ratio([[2, 2], [4, 4], [8, 8]], [[1, 1]] * 3)
+    half = 4.302653 * math.log(2) / math.sqrt(3)
     assert estimate == pytest.approx((4, 4 / math.exp(half), 4 * math.exp(half)))
+
+
+def test_a_set_that_a_neighbour_scattered_does_not_outvote_the_quiet_ones():
+    quiet = [[1.99, 2.0, 2.01]] * 4
+    assert stats.typical([*quiet, [1, 5, 6]]).value == pytest.approx(2, rel=0.002)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +85,11 @@ def test_pitfall_29_stopping_early_keeps_coverage_and_raises_no_false_alarms(off
 def test_stopping_looks_at_the_width_alone():
     assert not stats.narrow_enough([Estimate(3, 2.5, 3.6)], 20, 0.01)
     assert not stats.narrow_enough([Estimate(1, 1, 1)], 4, 0.01)
-    assert stats.narrow_enough([Estimate(1, 0.995, 1.005)], 5, 0.01)
+    assert stats.narrow_enough([Estimate(1, 0.996, 1.004)], 5, 0.01)
+    assert [stats.narrow_enough([Estimate(1, 0.992, 1.008)], n, 0.01) for n in (9, 10)] == [
+        False,
+        True,
+    ]
 
 
 @QUICK

@@ -24,7 +24,6 @@ from mlbench.data.lerobot import Dataset
 from mlbench.engine import build
 from mlbench.errors import UserError
 from mlbench.models.smolvla import SmolVLA
-from mlbench.precision import Precision
 from mlbench.workloads.action_drift import ActionDrift
 from mlbench.workloads.vla_infer import VLAInfer
 
@@ -56,7 +55,7 @@ def settings(precision="fp32", model="smolvla_tiny", **values):
 
 def make(**values):
     config = settings(**values)
-    return build.build(VLAInfer, config, CPU, Precision(CPU, **config["precision"]))
+    return build.build(VLAInfer, config, build.settings(config, CPU))
 
 
 def check(**values):

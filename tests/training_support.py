@@ -47,7 +47,7 @@ def checked(*overrides):
 def built(*overrides, device=CPU):
     config = checked(*overrides)
     cls = build.workload_class(config, None)
-    return build.build(cls, config, device, Precision(device, **config["precision"]))
+    return build.build(cls, config, build.settings(config, device))
 
 
 def stepped(workload, steps):

@@ -96,9 +96,16 @@ def check(cls: Any, config: dict[str, Any]) -> dict[str, Any]:
     return cls.check(**{key: value for key, value in offered.items() if key in named}) or {}
 
 
+def settings(config: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """What a constructor may name, apart from the model."""
+    found = {"device": device, "precision": Precision(device, **config["precision"])}
+    if config["optimizer"] is not None:
+        found["optimizer"] = OptimizerFactory(config["optimizer"])
+    return found | {"compile": config["compile"]}
+
+
 def build(cls: Any, config: dict[str, Any], settings: dict[str, Any]) -> Any:
-    """`settings` are the device, the precision and the optimizer, as a constructor gets them."""
-    offered = settings | {"compile": config["compile"]}
+    offered = dict(settings)
     seed(config)
     if config["model"] is not None:
         offered["model"] = _instantiate(config["model"])

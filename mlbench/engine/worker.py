@@ -19,8 +19,6 @@ from mlbench.engine.flops import count_flops
 from mlbench.engine.timing import Timer
 from mlbench.engine.trace import trace
 from mlbench.errors import Failure, Skip, UserError
-from mlbench.optim.factory import OptimizerFactory
-from mlbench.precision import Precision
 
 # CPU and MPS raise a plain RuntimeError, and so do some CUDA libraries.
 _OUT_OF_MEMORY = (
@@ -86,25 +84,18 @@ class Commands:
         self._device = open_device(config["device"]["type"], config["device"]["index"])
         if config["measure"]["memory_gib"] is not None:
             self._device.limit(int(config["measure"]["memory_gib"] * 2**30))
-        self._precision = Precision(self._device.torch_device, **config["precision"])
-        self._optimizer = config["optimizer"] and OptimizerFactory(config["optimizer"])
+        self._settings = build.settings(config, self._device.torch_device)
         return self._device.pool()
 
     def build(self, pickled: bytes | None) -> None:
         build.seed(self._config)  # a module may make tensors as it is imported
         cls = build.workload_class(self._config, pickled)
-        settings: dict[str, Any] = {
-            "device": self._device.torch_device,
-            "precision": self._precision,
-        }
-        if self._optimizer:
-            settings["optimizer"] = self._optimizer
-        self._workload = build.build(cls, self._config, settings)
+        self._workload = build.build(cls, self._config, self._settings)
         latency = bool(getattr(self._workload, "latency", False))
         self._timer = Timer(self._workload.step, self._device, latency)
 
     def probe(self, pickled: bytes | None, seconds: float) -> dict[str, Any]:
-        with probe.enforce(self._precision):
+        with probe.enforce(self._settings["precision"]):
             with self._device.watch_memory() as building:
                 start = time.perf_counter()
                 self.build(pickled)
@@ -162,7 +153,7 @@ class Commands:
         return {"every": every, "periodic_ms": found}
 
     def report(self) -> dict[str, Any]:
-        misused = self._optimizer.warnings() if self._optimizer else []
+        misused = self._settings["optimizer"].warnings() if "optimizer" in self._settings else []
         return {
             "facts": _explained(self._optional("facts", {})),
             "warnings": [*map(str, self._optional("warnings", [])), *misused],

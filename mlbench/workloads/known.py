@@ -10,9 +10,9 @@ class Repeated:
     """A small transformer's forward and backward pass, `passes` times: 21 cost 5% more than 20."""
 
     def __init__(self, device: torch.device, passes: int) -> None:
-        self.layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
+        self.layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
         self.layer.to(device)
-        self.tokens = torch.randn(2, 64, 128, device=device)
+        self.tokens = torch.randn(1, 64, 64, device=device)
         self.passes = passes
 
     def step(self) -> None:

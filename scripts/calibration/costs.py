@@ -8,39 +8,16 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import mlbench
 from calibration.methods import measured
 from calibration.summary import Target
+from calibration.trivial import Millisecond
 from mlbench.engine.pool import Pool
-
-
-class Empty:
-    def __init__(self, tag: int = 0) -> None:
-        pass
-
-    def step(self) -> None:
-        pass
-
-
-class EmptyPhase:
-    def step(self) -> None:
-        with mlbench.phase("empty"):
-            pass
-
-
-class Millisecond:
-    """A spin, whose length does not depend on which process runs it."""
-
-    def step(self) -> None:
-        end = time.perf_counter() + 0.001
-        while time.perf_counter() < end:
-            pass
 
 
 def measure(pool: Pool) -> list[Target]:
     def row(name: str) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:
-            overrides = [f"workload._target_={__name__}.{name}", "measure.seconds=3"]
+            overrides = [f"workload._target_=calibration.trivial.{name}", "measure.seconds=3"]
             return measured(overrides, pool, Path(folder))[0][0]
 
     empty, phase = 1000 * row("Empty")["step_ms"], 1000 * row("EmptyPhase")["step_ms"]
@@ -79,7 +56,10 @@ def _one_more_point(pool: Pool) -> float:
     for points in (2, 22):
         began = time.perf_counter()
         with tempfile.TemporaryDirectory() as folder:
-            overrides = [f"workload._target_={__name__}.Empty", f"+sweep.tag=range({points})"]
+            overrides = [
+                "workload._target_=calibration.trivial.Empty",
+                f"+sweep.tag=range({points})",
+            ]
             measured([*overrides, "measure.seconds=0.001"], pool, Path(folder))
         seconds.append(time.perf_counter() - began)
     return (seconds[1] - seconds[0]) / 20

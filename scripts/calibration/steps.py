@@ -1,4 +1,4 @@
-"""Steps of about 30 ms, made of equal passes so that the true ratio is a ratio of counts."""
+"""Steps made of equal passes, so that the true ratio is a ratio of counts."""
 
 import torch
 
@@ -6,8 +6,6 @@ from mlbench.models.hf import causal_lm
 from mlbench.precision import Precision
 from mlbench.workloads.bptt import BPTT
 from mlbench.workloads.known import Repeated
-
-PASSES = 20
 
 
 class RepeatedBPTT:
@@ -27,3 +25,9 @@ class RepeatedBPTT:
 
 
 STEPS = {"transformer": Repeated, "bptt": RepeatedBPTT}
+
+
+def passes(step: str, truth: float) -> tuple[int, int]:
+    """Those of the two sides: about 25 ms of work, unless a planted 5% needs 20 passes."""
+    first = 6 if step == "bptt" and truth != 1.05 else 20
+    return first, round(first * truth)

@@ -39,7 +39,8 @@ def table(rows: Rows) -> str:
         "95th percentile",
     )
     lines = [[*header, "Coverage", "Median width", "False verdicts", "Right verdicts"]]
-    for (machine, truth, method), own in _trials(rows).groupby(["machine", "truth", "method"]):
+    cases = _trials(rows).groupby(["machine", "truth", "budget", "method"], sort=False)
+    for (machine, truth, _, method), own in cases:
         cells = [machine, f"{truth:g}", method, str(len(own)), f"{own.wall_s.mean():.1f}"]
         cells += [f"{own.error.median():.1%}", f"{own.error.quantile(0.95):.1%}"]
         intervals = [f"{own.covered.mean():.0%}", f"{own.width.median():.1%}"]
@@ -53,7 +54,7 @@ def targets(rows: Rows) -> list[Target]:
     equal = trials.query("machine == 'busy' and truth == 1")
     worst = equal.groupby("method").error.quantile(0.95)
     ours = equal.query("method == 'mlbench'")
-    found = trials.query("machine == 'quiet' and truth == 1.05 and method == 'mlbench'").right
+    found = trials.query("machine == 'quiet' and truth == 1.05 and budget == 'default'").right
     listed = []
     for method, factor in (("A then B", 5), ("torch.utils.benchmark", 3)):
         gain = worst[method] / worst["mlbench"]
