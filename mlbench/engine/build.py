@@ -19,6 +19,7 @@ from hydra.utils import instantiate
 from mlbench.errors import UserError
 from mlbench.optim.factory import OptimizerFactory
 from mlbench.point import arguments
+from mlbench.precision import Precision
 
 
 def locate(target: str, key: str) -> Any:
@@ -98,7 +99,10 @@ def check(cls: Any, config: dict[str, Any]) -> dict[str, Any]:
 
 def settings(config: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """What a constructor may name, apart from the model."""
-    found = {"device": device, "precision": Precision(device, **config["precision"])}
+    found: dict[str, Any] = {
+        "device": device,
+        "precision": Precision(device, **config["precision"]),
+    }
     if config["optimizer"] is not None:
         found["optimizer"] = OptimizerFactory(config["optimizer"])
     return found | {"compile": config["compile"]}
