@@ -57,7 +57,7 @@ def _settling(record: Json, row: Json) -> Warnings:
             f"Not settled after warm-up: each worker's early rounds took {fall.value:.2f}× as long "
             f"as its late ones. Try measure.warmup={max(needed, 2 * ran)}.",
         )
-    elif warmup < needed and row["step_ms"] > 1.25 * level and not row["under_load"]:
+    elif warmup + 2 < needed and row["step_ms"] > 1.25 * level and not row["under_load"]:
         yield (
             "unsettled",
             f"Not settled after warm-up: in the probe the step came down to {level:.3g} ms after "
@@ -72,7 +72,10 @@ def _settling(record: Json, row: Json) -> Warnings:
 
 
 def _sampling(record: Json, row: Json) -> Warnings:
-    if row["sets"] < stats.FEWEST_SETS or row["rounds"] < FEW_ROUNDS:
+    # A few rounds of a long step, within the budget and with a clear verdict, are evidence enough.
+    timed_s = row["rounds"] * row["step_ms"] / 1000
+    enough = 2 < timed_s <= record["config"]["measure"]["seconds"] and row.get("verdict") != "unclear"
+    if row["sets"] < stats.FEWEST_SETS or (row["rounds"] < FEW_ROUNDS and not enough):
         result = "no interval" if row["sets"] < stats.FEWEST_SETS else "little to go on"
         yield (
             "few_rounds",

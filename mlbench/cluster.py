@@ -145,8 +145,9 @@ def _quoted(path: Path) -> str:
 
 def _wait(jobs: dict[Point, Any], recorder: Recorder, progress: Progress, local: bool) -> None:
     ended: dict[Point, float] = {}
+    progress.update(f"waiting for job {next(iter(jobs.values())).job_id}", None)
     while jobs:
-        progress.update(f"waiting for {next(iter(jobs)).title}", None)
+        progress.refresh()
         time.sleep(_POLL_S)
         for point, job in list(jobs.items()):
             done = job.done()

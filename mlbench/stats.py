@@ -110,15 +110,15 @@ def final_level(times: Sequence[float]) -> float:
     return median(times[-max(3, len(times) // 4) :])
 
 
-def settled_after(times: Sequence[float], level: float) -> int:
+def settled_after(times: Sequence[float], level: float, within: float = SETTLED) -> int:
     """How many of a process's first steps ran before it came down to `level` and stayed."""
     for index, time in enumerate(times):
-        if max(time, median(times[index : index + 3])) <= SETTLED * level:
+        if max(time, median(times[index : index + 3])) <= within * level:
             return index
     return len(times)
 
 
 def fall(sets: Sets) -> Estimate | None:
     """A process's early rounds over its late ones: above 1 if it was still speeding up."""
-    thirds = [(rounds, max(1, len(rounds) // 3)) for rounds in sets if len(rounds) > 1]
+    thirds = [(rounds, len(rounds) // 3) for rounds in sets if len(rounds) > 3]
     return ratio([[median(r[:n])] for r, n in thirds], [[median(r[-n:])] for r, n in thirds])

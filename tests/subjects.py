@@ -226,3 +226,15 @@ class Faulty:
 class SharesMemory(Faulty):
     def __init__(self, marker, tag):
         super().__init__("crowded", marker)
+
+
+class Collides:
+    def __init__(self, ratio, threads, loss):
+        pass
+
+    def step(self):
+        with mlbench.phase("step"):
+            pass
+
+    def facts(self):
+        return {"status": "mine", "loss": 0.5}

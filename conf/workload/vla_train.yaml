@@ -9,7 +9,7 @@ workload:
 
 rules:
   question: Which batch size trains TinyVLA fastest, what fits, and how long will the run take?
-  cpu: [sweep.batch_size=2]
+  cpu: [sweep.batch_size=2, measure.seconds=8] # the full model overruns any budget there
   gpu: [precision=bf16]
   allowed:
     batch_size: {min: 1}

@@ -16,6 +16,7 @@ MOST_STEPS = 1000
 SLICE_S = 0.025  # shorter than a neighbour's burst, so that it falls on both sides
 GPU_SLICE_S = 0.2  # long enough to hide the queue's filling and draining
 SHORT_STEP_S = 0.1  # the first step after a switch is slower, which only a short one shows
+SLOW_SETTLED = 1.4  # the probe of a long step has too few to tell less than this from noise
 PROBE_SHARE = 0.25  # of the budget, for finding the end of the warm-up
 
 
@@ -34,7 +35,8 @@ class Pace:
         level = stats.final_level(times[1:])
         # Later workers find the compiler's cache filled.
         start_s = probe["build_s"] + probe["first_step_ms"] / 1000 - (probe["compile_s"] or 0) / 2
-        warmup = max(1, stats.settled_after(times, level))
+        within = stats.SETTLED if level < 1000 * SHORT_STEP_S else SLOW_SETTLED
+        warmup = max(1, stats.settled_after(times, level, within))
         return cls(max(level / 1000, 1e-7), start_s, warmup, SLICE_S if on_cpu else GPU_SLICE_S)
 
     @property

@@ -14,6 +14,7 @@ from mlbench.errors import Skip, UserError
 from mlbench.precision import Precision
 
 WARMUP_STEPS = 32  # enough to see the end of a slow start of 20
+LONG_STEP_S = 0.25  # too dear to wait for that, once it has stopped falling
 SEARCH_STEPS = 2000  # for periodic work that does not run on the first step
 
 
@@ -27,6 +28,9 @@ def run_steps(
         while time.monotonic() + warmup[-1]["step_ms"] / 1000 < deadline:
             searching = expects_periodic and not timer.every
             if len(warmup) >= (SEARCH_STEPS if searching else WARMUP_STEPS):
+                break
+            before, last = (block["step_ms"] / 1000 for block in [first, *warmup][-2:])
+            if last > max(LONG_STEP_S, 0.9 * before) and not searching:
                 break
             warmup.append(step())
     with device.watch_memory() as one:

@@ -134,6 +134,7 @@ class Scheduler:
             half = len(members) // 2
             for part in filter(None, (members[:half], members[half:])):
                 self._time(baseline, part, loose=not half)
+        self._report("saving", new)
         for measurement in new:
             self._finish(measurement)
 

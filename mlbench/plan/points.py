@@ -72,7 +72,7 @@ class Planner:
         choices["device"] = kind if choices["device"] == "auto" else choices["device"]
         if self._on_cpu and (sizes := cell[: len(cell) - len(self._grid.axes)]):
             smaller = " ".join(f"{key}={show(value)}" for key, value, _ in sizes)
-            point.notes.append(f"smaller default sizes for a CPU: {smaller}")
+            point.notes.append(f"smaller defaults for a CPU: {smaller}")
         asked = point.id
         if done := self._prepared.get(asked):
             point.config = done.config | {"measure": config["measure"]}

@@ -13,6 +13,7 @@ from rich.table import Column
 from mlbench.report.text import WIDTH, printable
 
 _REFRESH_S = 0.5  # drawing takes a core from the step
+_SILENCE_S = 30  # the longest that a log goes without news, while there is any
 _TRACEBACK_LINES = 6
 
 
@@ -23,7 +24,7 @@ class Progress:
         self._silent = silent
         self._what = ""
         self._end: float | None = None
-        self._drawn = self._start = time.monotonic()
+        self._drawn = self._said = self._start = time.monotonic()
         self._console = Console(stderr=True, markup=False, highlight=False, force_jupyter=False)
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=24),
@@ -52,6 +53,8 @@ class Progress:
         self._what = printable(what)
         self._end = None if seconds_left is None else time.monotonic() + seconds_left
         self._draw()
+        if self._bar.disable and self.total and time.monotonic() - self._said > _SILENCE_S:
+            self.say(f"{self._what}, {self._left()}")
 
     def refresh(self) -> None:
         if time.monotonic() - self._drawn > _REFRESH_S:
@@ -66,12 +69,13 @@ class Progress:
         if record["status"] != "ok":
             self.say(f"{line}: {record['reason']}")
         elif self._bar.disable:
-            self.say(line + (f", {self._left()}" if self._done < self.total else ""))
+            self.say(line + (f", {self._left()}" if self._end and self._done < self.total else ""))
         if record["status"] == "error" and record["traceback"]:
             for text in record["traceback"].splitlines()[1:][-_TRACEBACK_LINES:]:
                 self._print(f"    {printable(text)}"[:WIDTH])
 
     def _print(self, text: str) -> None:
+        self._said = time.monotonic()
         if self._silent:
             return
         if self._bar.disable:

@@ -66,6 +66,8 @@ def _heading(results: Sequence[Result], varied: Sequence[str]) -> Iterator[str]:
             torch = environment.get("versions", {}).get("torch")
             machines.append(f"{device}, {text.count(threads, 'thread')}, torch {torch}")
     yield from dict.fromkeys(machines)
+    if counts := _constant_counts(results):
+        yield "  ".join(f"{name}={count:,}" for name, count in counts.items())
     measured = [result for result in results if result.values["status"] == "ok"] or results
     notes = _grouped(measured, lambda result: result.record["notes"])
     if shared := [note for note, whose in notes.items() if len(whose) == len(measured)]:
@@ -74,6 +76,14 @@ def _heading(results: Sequence[Result], varied: Sequence[str]) -> Iterator[str]:
     for note, whose in notes.items():
         if note not in shared:
             yield f"{_who(whose, names)}: {note}"
+
+
+def _constant_counts(results: Sequence[Result]) -> dict[str, int]:
+    """The parameter counts that the workload shows, where every point has the same."""
+    measured = [result for result in results if result.values["status"] == "ok"]
+    shown = {name for result in measured for name in result.record["config"]["rules"]["columns"]}
+    counts = {n: {r.values.get(n) for r in measured} for n in ("params", "trainable_params")}
+    return {n: c.pop() for n, c in counts.items() if n in shown and len(c) == 1 and None not in c}  # type: ignore[misc]
 
 
 def _baselines(results: Sequence[Result]) -> tuple[list[list[Column]], str | None]:
@@ -135,10 +145,10 @@ def _other_columns(results: Sequence[Result]) -> Iterator[Column]:
     ]
     phases = [phase_column(name) for r in measured for name in phase_times(r.record["timing"])]
     rates = [f"{unit}_per_s" for r in measured for unit in list(r.record["counts"])[:1]]
-    shown = f"{work_differs(results)}_per_s"  # among the main columns
+    shown = {f"{work_differs(results)}_per_s", *_constant_counts(results)}  # elsewhere
     latency = ["step_min_ms", "step_p95_ms", "step_max_ms"]
     for name in dict.fromkeys([*chosen, *drift, *phases, *rates, *latency, "compile_s", *own]):
-        if name != shown and any(result.values.get(name) is not None for result in measured):
+        if name not in shown and any(result.values.get(name) is not None for result in measured):
             column = _column(results, name)
             column.optional = name in rates and name not in chosen
             yield column

@@ -1,0 +1,2 @@
+_target_: mlp.build
+width: 512

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /model: mlp
+
+workload:
+  _target_: mlp.predict
