@@ -74,7 +74,9 @@ def _settling(record: Json, row: Json) -> Warnings:
 def _sampling(record: Json, row: Json) -> Warnings:
     # A few rounds of a long step, within the budget and with a clear verdict, are evidence enough.
     timed_s = row["rounds"] * row["step_ms"] / 1000
-    enough = 2 < timed_s <= record["config"]["measure"]["seconds"] and row.get("verdict") != "unclear"
+    enough = (
+        2 < timed_s <= record["config"]["measure"]["seconds"] and row.get("verdict") != "unclear"
+    )
     if row["sets"] < stats.FEWEST_SETS or (row["rounds"] < FEW_ROUNDS and not enough):
         result = "no interval" if row["sets"] < stats.FEWEST_SETS else "little to go on"
         yield (

@@ -90,10 +90,12 @@ def check_shape(record: Record) -> None:
     def check(value: Any, shape: Any, where: str) -> None:
         if not isinstance(value, type(shape) if isinstance(shape, dict | list) else shape):
             raise ValueError(f"{where.lstrip('.')} is missing or of the wrong type")
-        for key in shape if isinstance(shape, dict) else ():
-            check(value.get(key), shape[key], f"{where}.{key}")
-        for item in value if isinstance(shape, list) else ():
-            check(item, shape[0], where)
+        if isinstance(shape, dict):
+            for key in shape:
+                check(dict(value).get(key), shape[key], f"{where}.{key}")
+        elif isinstance(shape, list):
+            for item in value:
+                check(item, shape[0], where)
 
     check(record, _SHAPE, "")
     if record["baseline"] is not None:

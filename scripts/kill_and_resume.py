@@ -1,6 +1,6 @@
 """Kill a sweep outright at random moments. Each time its folder must load, and resume whole.
 
-    python scripts/kill_and_resume.py [--kills 20]
+python scripts/kill_and_resume.py [--kills 20]
 """
 
 import argparse
@@ -57,7 +57,9 @@ def kill_and_resume(folder: Path, delay: float) -> tuple[int, list[str]]:
     files = [folder / point / "result.json" for point in rows.point[rows.status == "ok"]]
     before = [file.read_bytes() for file in files]
     code = subprocess.run([*SWEEP[:3], "resume", str(folder)], **OPTIONS).returncode
-    faults += ["a row is not ok"] * (code != 0 or list(mlbench.load(folder).status) != ["ok"] * POINTS)
+    faults += ["a row is not ok"] * (
+        code != 0 or list(mlbench.load(folder).status) != ["ok"] * POINTS
+    )
     faults += ["a finished record changed"] * (before != [file.read_bytes() for file in files])
     return len(files), faults
 
@@ -74,7 +76,9 @@ def main() -> int:
             delay = random.uniform(0, length)
             finished, faults = kill_and_resume(Path(scratch, str(number)), delay)
             failed += bool(faults)
-            print(f"killed at {delay:4.1f} s with {finished:2} finished: {'; '.join(faults) or 'ok'}")
+            print(
+                f"killed at {delay:4.1f} s with {finished:2} finished: {'; '.join(faults) or 'ok'}"
+            )
     print(f"{kills - failed} of {kills} resumed whole")
     return int(failed > 0)
 

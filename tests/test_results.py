@@ -87,7 +87,9 @@ def test_a_record_saved_by_an_editor_reads_the_same(sweep):
     assert mlbench.load(sweep).equals(mlbench.load(VERSION_1))
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
 @given(st.data(), st.sampled_from([None, "text", -1, 0, 2.5, [], [1], {}, True]))
 def test_no_edit_of_one_field_crashes_a_reader(tmp_path, data, value):
     [file] = VERSION_1.glob("*ms=30*/result.json")
@@ -116,5 +118,7 @@ def test_names_that_collide_keep_their_own_columns(run):
 
 
 def test_loading_imports_no_torch():
-    program = f"import mlbench, sys; mlbench.load({str(VERSION_1)!r}); sys.exit('torch' in sys.modules)"
+    program = (
+        f"import mlbench, sys; mlbench.load({str(VERSION_1)!r}); sys.exit('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
