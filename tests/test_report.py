@@ -284,10 +284,10 @@ def test_a_plot_shows_in_a_notebook_whatever_its_text(hostile):
 
 def test_plots_take_rows_of_a_dataframe(sweep):
     table = mlbench.load(sweep)
+    assert drawn(plots.drift(table[table["size"] == 2]).axes[0]) == [[[0.25, 5]]]
+    table.attrs.clear()
     with pytest.raises(UserError, match="Give the sweep's folder"):
         plots.drift(table)
-    table.attrs["folder"] = str(sweep)
-    assert drawn(plots.drift(table[table["size"] == 2]).axes[0]) == [[[0.25, 5]]]
 
 
 def test_a_plot_says_why_it_cannot_be_drawn(sweep, tmp_path):

@@ -1,6 +1,6 @@
 """The report's plots, for a notebook. Each returns a matplotlib Figure and leaves pyplot alone.
 
-`sweep` is one sweep's folder, or the DataFrame that `mlbench.compare` returned, or rows of it.
+`sweep` is one sweep's folder, or its DataFrame from `mlbench.compare` or `load`, or rows of that.
 """
 
 import os
@@ -52,7 +52,7 @@ def _results(sweep: Sweep) -> list[Result]:
     if isinstance(sweep, pd.DataFrame) and not ("folder" in sweep.attrs and "point" in sweep):
         raise UserError(
             "This DataFrame does not say where its records are. Give the sweep's folder, or rows "
-            "of what mlbench.compare returned."
+            "of one sweep from mlbench.compare or mlbench.load."
         )
     results, problems = read(sweep.attrs["folder"] if isinstance(sweep, pd.DataFrame) else sweep)
     for problem in problems:
