@@ -9,6 +9,7 @@ Exits with 1 if a ratio misses its target. The targets hold for the default dept
 import argparse
 import inspect
 import math
+import os
 import random
 import statistics
 import sys
@@ -74,6 +75,7 @@ def main() -> int:
     if args.rounds < 3 or args.depth < 2 or args.batch_size < 1:
         parser.error("give at least 3 rounds, a depth of 2 and a batch of 1")
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     torch.manual_seed(0)
     rng = random.Random(0)
     graphs = [star(20, rng) for _ in range(args.batch_size)]

@@ -26,12 +26,12 @@ from mlbench.engine.pool import Pool
 # Machine, true ratio, seconds per point, and trials in a full and a quick run. None is mlbench's
 # default budget, at which it runs without its rivals to keep the whole within an hour.
 PLAN = [
-    ("busy", 1.0, 4.0, 60, 4),
-    ("busy", 1.05, 4.0, 4, 0),
-    ("busy", 2.0, 4.0, 4, 0),
-    ("quiet", 1.0, 4.0, 4, 0),
-    ("quiet", 1.05, 4.0, 2, 0),
-    ("quiet", 2.0, 4.0, 2, 0),
+    ("busy", 1.0, 6.0, 60, 4),
+    ("busy", 1.05, 6.0, 4, 0),
+    ("busy", 2.0, 6.0, 4, 0),
+    ("quiet", 1.0, 6.0, 4, 0),
+    ("quiet", 1.05, 6.0, 2, 0),
+    ("quiet", 2.0, 6.0, 2, 0),
     ("quiet", 1.05, None, 10, 2),
 ]
 

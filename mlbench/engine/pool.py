@@ -33,6 +33,7 @@ class Pool:
         self._busy = False
         self._server, far_end = Pipe()
         quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        quiet["KINETO_LOG_LEVEL"] = "6"  # or the profiler logs each start and stop
         with far_end, open(self.scratch / "server.log", "wb") as log:
             self._process = subprocess.Popen(
                 server.python_command(

@@ -77,9 +77,12 @@ class Group:
             least = ((fixed_sets or stats.FEWEST_SETS) - done) * set_s
             most = least if fixed_sets else min(left, (budget.MOST_SETS - done) * set_s)
             self._on_progress(f"set {done + 1}", max(least, most))
-            began = time.monotonic()
+            began, warmups = time.monotonic(), {m: m.pace.warmup for m in self._members}
             in_rounds = self._run_set(slices)
             overhead_s = time.monotonic() - began - in_rounds
+            if self._settings["warmup"] is None:  # the next set skips what proved needless
+                spared = sum((n - m.pace.warmup) * m.pace.step_s for m, n in warmups.items())
+                overhead_s = max(overhead_s - spared, sum(m.pace.start_s for m in self._members))
             round_s = max(in_rounds / len(slices), 1e-4)
         for timing in self.timings.values():
             timing.stopped_by = stopped_by
