@@ -6,9 +6,11 @@ A job is handed its point and its baseline, times the two together, and saves on
 import contextlib
 import copy
 import logging
+import math
 import os
 import pickle
 import signal
+import subprocess
 import threading
 import time
 from collections.abc import Sequence
@@ -35,6 +37,7 @@ from mlbench.resume import is_finished
 
 JOBS = ".submitit"
 _POLL_S = 0.5
+_QUEUE_POLL_S = 15  # the controller is shared
 _SETTLE_S = 10  # a shared file system may show a record later than Slurm shows its job's end
 
 
@@ -44,6 +47,25 @@ class Job:
     folder: Folder
     cwd: str
     parent: int | None  # a local job ends when this process does
+
+
+class _Queue:
+    """Which jobs have ended. submitit asks sacct, which knows nothing where accounting is off."""
+
+    def __init__(self, local: bool) -> None:
+        self._next_look = math.inf if local else 0.0
+        self._listed: set[str] = set()
+        self._ever_listed: set[str] = set()
+
+    def has_ended(self, job: Any) -> bool:
+        if time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + _QUEUE_POLL_S
+            command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"]
+            with contextlib.suppress(OSError, subprocess.SubprocessError):
+                listing = subprocess.run(command, capture_output=True, check=True, timeout=60)
+                self._listed = set(listing.stdout.decode().split())
+                self._ever_listed |= self._listed
+        return job.job_id not in self._listed if job.job_id in self._ever_listed else job.done()
 
 
 def device_of_jobs(grid: Grid) -> str:
@@ -111,6 +133,7 @@ def _submit(grid: Grid, points: Sequence[Point], folder: Folder, local: bool) ->
     config = copy.deepcopy(grid.whole)
     with open_dict(config):
         config.hydra.sweep.dir = str(folder.path)
+        config.hydra.job.name = "mlbench"
     jobs: list[Any] = []
     submit = submitit.AutoExecutor.map_array
 
@@ -145,12 +168,13 @@ def _quoted(path: Path) -> str:
 
 def _wait(jobs: dict[Point, Any], recorder: Recorder, progress: Progress, local: bool) -> None:
     ended: dict[Point, float] = {}
+    queue = _Queue(local)
     progress.update(f"waiting for job {next(iter(jobs.values())).job_id}", None)
     while jobs:
         progress.refresh()
         time.sleep(_POLL_S)
         for point, job in list(jobs.items()):
-            done = job.done()
+            done = queue.has_ended(job)
             record = _saved(recorder.folder, point)
             if record and record["status"] != "interrupted" and (done or not local):
                 progress.finished(point.title, record)

@@ -1,6 +1,7 @@
 import json
 import signal
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -8,7 +9,7 @@ from conftest import QUICK, custom
 from test_faults import gone, wait_for
 
 import mlbench
-from mlbench.cluster import device_of_jobs
+from mlbench import cluster
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Request
 
@@ -77,4 +78,20 @@ def test_what_sbatch_refuses_is_said_plainly(cli, tmp_path):
 )
 def test_auto_is_the_device_that_the_jobs_ask_for(setting, device):
     grid = Grid(Request(["hydra/launcher=submitit_slurm", f"hydra.launcher.{setting}"]))
-    assert device_of_jobs(grid) == device
+    assert cluster.device_of_jobs(grid) == device
+
+
+def test_a_slurm_job_has_ended_once_it_leaves_the_queue(tmp_path, monkeypatch):
+    def ended_when_squeue(does):
+        (tmp_path / "squeue").write_text(f"#!/bin/sh\n{does}\n")
+        (tmp_path / "squeue").chmod(0o755)
+        return [queue.has_ended(job) for job in jobs]
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(cluster, "_QUEUE_POLL_S", -1)
+    queue = cluster._Queue(local=False)
+    # Without accounting submitit never sees an end. Job 9 is on a cluster that squeue omits.
+    jobs = [SimpleNamespace(job_id=name, done=lambda: False) for name in ("7_0", "7_1", "9")]
+    assert ended_when_squeue("echo 7_0; echo 7_1") == [False, False, False]
+    assert ended_when_squeue("exit 1") == [False, False, False]
+    assert ended_when_squeue("echo 7_1") == [True, False, False]
