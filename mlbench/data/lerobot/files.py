@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mlbench.errors import UserError
+from mlbench.files import why_unusable
 
-LFS_POINTER = b"version https://git-lfs"
 UNFINISHED = (
     "The file is cut short or damaged: the recording ended without being finalised, "
     "or the download is incomplete. Copy it again or use another episode"
@@ -20,15 +20,8 @@ UNFINISHED = (
 @contextmanager
 def reading(path: Path, advice: str = UNFINISHED) -> Iterator[None]:
     """Explains any failure to parse `path` inside the block."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(len(LFS_POINTER))
-    except FileNotFoundError:
-        raise UserError(f"{path} is missing. Copy or download the whole dataset") from None
-    except OSError as error:
-        raise UserError(f"Cannot open {path}: {error.strerror}") from None
-    if start == LFS_POINTER:
-        raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` there")
+    if problem := why_unusable(path):
+        raise UserError(problem)
     try:
         yield
     except UserError:

@@ -9,13 +9,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from mlbench.errors import UserError
+from mlbench.files import why_unusable
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 # Where the old layout keeps its statistics, among the weights.
 STATISTICS_PREFIXES = ("normalize_inputs.", "normalize_targets.", "unnormalize_outputs.")
-
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def find_checkpoint(path: str | Path) -> Path:
@@ -95,12 +94,5 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 
 
 def _check_present(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-    except FileNotFoundError:
-        raise UserError(f"{path} is missing. Copy or download the whole folder.") from None
-    except OSError as error:
-        raise UserError(f"Cannot open {path}: {error.strerror}.") from None
-    if start == _LFS_POINTER:
-        raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` there.")
+    if problem := why_unusable(path):
+        raise UserError(f"{problem}.")
