@@ -19,12 +19,11 @@ class Precision:
         device: torch.device,
         weights: str | None = "fp32",
         autocast: str | None = None,
-        tf32: bool = False,
+        tf32: bool = False,  # part of the config, which the worker applies to the whole process
     ) -> None:
         self._device = device
         self._weights = DTYPES[weights] if weights else None
         self._autocast = DTYPES[autocast] if autocast else None
-        self._tf32 = tf32
         self._used: set[str] = set()
 
     def autocast(self) -> AbstractContextManager[object]:
