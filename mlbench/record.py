@@ -88,11 +88,12 @@ def check_shape(record: Record) -> None:
     """Raises ValueError, naming the field."""
 
     def check(value: Any, shape: Any, where: str) -> None:
-        if not isinstance(value, type(shape) if isinstance(shape, dict | list) else shape):
+        kind: Any = type(shape) if isinstance(shape, dict | list) else shape
+        if not isinstance(value, kind):
             raise ValueError(f"{where.lstrip('.')} is missing or of the wrong type")
         if isinstance(shape, dict):
             for key in shape:
-                check(dict(value).get(key), shape[key], f"{where}.{key}")
+                check(value.get(key), shape[key], f"{where}.{key}")
         elif isinstance(shape, list):
             for item in value:
                 check(item, shape[0], where)

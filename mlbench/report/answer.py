@@ -113,7 +113,9 @@ def _cost(result: Result, baseline: str) -> str:
     parts = [f"{ratio}× {of}", f"95% interval {interval}"]
     if values.get("memory_ratio") is not None:
         parts.append(f"{text.number(values['memory_ratio'])}× the memory")
-    shown = [*drift_columns(result), *["grad_cosine"] * (values.get("grad_cosine", 1) != 1)]
+    shown = drift_columns(result)
+    if values.get("grad_cosine", 1) != 1:
+        shown.append("grad_cosine")
     costs = [name for name in shown if type(values[name]) in (int, float) and values[name]]
     parts += [f"{name} {text.number(values[name])}" for name in costs]
     return ", ".join(parts)

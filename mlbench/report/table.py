@@ -82,8 +82,12 @@ def _constant_counts(results: Sequence[Result]) -> dict[str, int]:
     """The parameter counts that the workload shows, where every point has the same."""
     measured = [result for result in results if result.values["status"] == "ok"]
     shown = {name for result in measured for name in result.record["config"]["rules"]["columns"]}
-    counts = {n: {r.values.get(n) for r in measured} for n in ("params", "trainable_params")}
-    return {n: c.pop() for n, c in counts.items() if n in shown and len(c) == 1 and None not in c}  # type: ignore[misc]
+    constant = {}
+    for name in ("params", "trainable_params"):
+        counts = {result.values.get(name) for result in measured}
+        if name in shown and len(counts) == 1 and (count := counts.pop()) is not None:
+            constant[name] = count
+    return constant
 
 
 def _baselines(results: Sequence[Result]) -> tuple[list[list[Column]], str | None]:
