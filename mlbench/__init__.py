@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mlbench.errors import Skip
-from mlbench.phases import phase
+from mlbench.core.errors import Skip
+from mlbench.core.phases import phase
 
 if TYPE_CHECKING:
-    from mlbench.analysis.frames import load, load_frame_errors, load_timings
     from mlbench.api import compare, tune
+    from mlbench.results.frames import load, load_frame_errors, load_timings
     from mlbench.workloads.from_function import inference, training
 
 __version__ = "0.1.0"
@@ -28,9 +28,9 @@ __all__ = [
 _HOMES = {
     "compare": "api",
     "tune": "api",
-    "load": "analysis.frames",
-    "load_frame_errors": "analysis.frames",
-    "load_timings": "analysis.frames",
+    "load": "results.frames",
+    "load_frame_errors": "results.frames",
+    "load_timings": "results.frames",
     "inference": "workloads.from_function",
     "training": "workloads.from_function",
 }

@@ -10,13 +10,13 @@ from typing import Any
 
 import pandas as pd
 
-from mlbench.analysis.frames import frame
 from mlbench.cli.showing import run_and_show
-from mlbench.config import INJECTED, PARALLEL
-from mlbench.errors import UserError
+from mlbench.core.config import INJECTED, PARALLEL
+from mlbench.core.errors import UserError
+from mlbench.modes.tune.space import Space
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Axis, Override, Request, refuse_too_deep, refuse_too_long
-from mlbench.plan.space import Space
+from mlbench.results.frames import frame
 from mlbench.run.pickled_code import pack
 
 

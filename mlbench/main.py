@@ -8,7 +8,7 @@ import textwrap
 from typing import NoReturn
 
 from mlbench.cli.parser import BAD_INPUT, COMMANDS, interrupted_exit_code
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.report.text import WIDTH, printable
 
 

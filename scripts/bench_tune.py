@@ -16,12 +16,12 @@ from collections.abc import Callable
 
 import torch
 
-from mlbench.analysis.frames import frame
 from mlbench.api import make_request
-from mlbench.engine.processes import ForkServer
-from mlbench.plan.space import Space
+from mlbench.launch.server import ForkServer
+from mlbench.modes.tune import run_tune
+from mlbench.modes.tune.space import Space
+from mlbench.results.frames import frame
 from mlbench.run.progress import Progress
-from mlbench.run.tune.session import run_tune
 
 SIZES = range(1, 251)
 MIB = 2**20

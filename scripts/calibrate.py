@@ -19,7 +19,7 @@ from calibration.cases import CASES, Case
 from calibration.methods import PEERS, Row, through_mlbench
 from calibration.neighbour import neighbour
 
-from mlbench.engine.processes import ForkServer
+from mlbench.launch.server import ForkServer
 
 DEFAULT_THREADS = torch.get_num_threads()
 

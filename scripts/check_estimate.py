@@ -14,9 +14,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlbench import protocol
-from mlbench.config import Config
-from mlbench.engine.processes import ForkServer
+from mlbench.core import protocol
+from mlbench.core.config import Config
+from mlbench.launch.server import ForkServer
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Request
 
@@ -160,7 +160,7 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {min(unknown)}")
-    os.chdir(Path(__file__).parents[1] / "tests")  # where workers find published_steps
+    os.chdir(Path(__file__).parents[1] / "tests/support")  # where workers find published_steps
     with tempfile.TemporaryDirectory() as cache, ForkServer() as server:
         server.preload(["mlbench.workloads.causal_lm"] * (options.python is None))
         checks = Checks(server, cache, options.only, options.python)

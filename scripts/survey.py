@@ -19,7 +19,7 @@ from surveyed import MODELS
 from surveyed.growth import growth_mib
 from surveyed.model import BATCH
 
-from mlbench.engine.processes import ForkServer
+from mlbench.launch.server import ForkServer
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Request
 from mlbench.run.progress import Progress

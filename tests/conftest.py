@@ -7,23 +7,22 @@ import sys
 import tempfile
 import time
 from itertools import count
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import remembered_configs
 from fake_workers import FakeServer
+from places import SUPPORT
 
-from mlbench.engine import host
-from mlbench.engine.processes import ForkServer
+from mlbench.launch import host
+from mlbench.launch.server import ForkServer
 from mlbench.main import main
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import ConfigFiles, Request
 from mlbench.run import sweep
 from mlbench.run.progress import Progress
 
-TESTS = Path(__file__).parent
 # One thread: two that spin for each other are a hundred times slower on a busy machine.
 os.environ["OMP_NUM_THREADS"] = "1"
 QUICK = ["device=cpu", "device.threads=1", "measure.sets=3", "measure.steps=4", "measure.seconds=1"]
@@ -145,7 +144,11 @@ def command(here, capsys, monkeypatch):
 
 class CommandLine:
     def __init__(self, folder):
-        self.options = {"cwd": folder, "text": True, "env": os.environ | {"PYTHONPATH": str(TESTS)}}
+        self.options = {
+            "cwd": folder,
+            "text": True,
+            "env": os.environ | {"PYTHONPATH": str(SUPPORT)},
+        }
 
     def __call__(self, *arguments):
         command = [sys.executable, "-m", "mlbench", *map(str, arguments)]

@@ -7,7 +7,7 @@ import torch
 from conftest import ONCE
 
 import mlbench
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 
 # Two classes of one name, as when a notebook's cell is edited and run again.
 PROGRAM = """

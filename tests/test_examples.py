@@ -2,17 +2,17 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from conftest import ONCE
+from places import ROOT
 
 import mlbench
 
 
 @pytest.fixture(autouse=True)
 def examples(tmp_path):
-    shutil.copytree(Path(__file__).parent.parent / "examples", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
 
 
 def test_two_versions_of_a_class_in_the_same_rounds(command, tmp_path):

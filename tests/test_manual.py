@@ -1,12 +1,11 @@
 """The manual's links and code blocks. scripts/run_manual.py runs its commands."""
 
 import re
-from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
+from places import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -1,17 +1,17 @@
 """The survey's hand counts, without its processes."""
 
 import importlib
-from pathlib import Path
 
 import pytest
 import torch
+from places import ROOT
 
 from mlbench.worker.flops import count_flops
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 pytest.importorskip("transformers")
 with pytest.MonkeyPatch.context() as patch:
-    patch.syspath_prepend(Path(__file__).parents[1] / "scripts")
+    patch.syspath_prepend(ROOT / "scripts")
     survey = importlib.import_module("survey")
 
 

@@ -4,7 +4,7 @@ import argparse
 import signal
 from typing import NoReturn
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 
 FAILED, BAD_INPUT = 1, 2
 

@@ -10,8 +10,8 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
-from mlbench.records.schema import Record
 from mlbench.report.text import WIDTH, printable
+from mlbench.results.schema import Record
 from mlbench.run.progress import Progress
 
 _REFRESH_S = 0.5  # drawing takes a core from the step

@@ -7,19 +7,24 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from mlbench.analysis.results import NoReadableRecord, Result, read
-from mlbench.analysis.search import empty_sweeps, own_record_files
 from mlbench.cli.parser import Parser
-from mlbench.errors import UserError
-from mlbench.records.reading import MANIFEST, RECORD, is_foreign_record, is_sweep_folder
-from mlbench.records.writing import REPORT, SUMMARY
+from mlbench.core.errors import UserError
 from mlbench.report import formats
+from mlbench.report.formats import holds_exactly, is_our_page, write_summaries
 from mlbench.report.gate import Limits, gate
-from mlbench.report.ownership import holds_exactly, is_our_page
-from mlbench.report.summaries import write_summaries
 from mlbench.report.sweeps import UNPAIRED
 from mlbench.report.terminal import full_text
 from mlbench.report.text import printable
+from mlbench.results.folder import REPORT, SUMMARY
+from mlbench.results.reading import (
+    MANIFEST,
+    RECORD,
+    empty_sweeps,
+    is_foreign_record,
+    is_sweep_folder,
+    own_record_files,
+)
+from mlbench.results.rows import NoReadableRecord, Result, read
 
 COMBINED = "mlbench-report.html"  # of anything but one whole sweep
 _TABLES = {"text": full_text, "md": formats.markdown, "csv": formats.csv, "json": formats.json_rows}
@@ -147,7 +152,7 @@ def _write(
     if kind in _TABLES:
         content = _TABLES[kind](results)
     else:
-        from mlbench.report.page import page  # matplotlib is slow to import
+        from mlbench.report.page import page
 
         content = page(results, problems)
     try:

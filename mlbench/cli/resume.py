@@ -6,8 +6,8 @@ from pathlib import Path
 
 from mlbench.cli import sweep
 from mlbench.cli.parser import Parser
-from mlbench.errors import UserError
-from mlbench.records.reading import read_manifest
+from mlbench.core.errors import UserError
+from mlbench.results.reading import read_manifest
 
 _WITH_FOLDERS = ("estimate", "tune")  # commands whose folders begin their argv with their name
 

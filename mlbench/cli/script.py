@@ -2,7 +2,7 @@
 
 import re
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.plan.grammar import quoted, uninterpolated
 
 _EXAMPLE = "python -m mlbench +sweep.batch=16,64 -m -- train.py --batch-size {batch}"

@@ -4,15 +4,15 @@ import sys
 from collections.abc import Callable
 
 from mlbench.cli.progress import TerminalProgress
+from mlbench.modes.estimate import run_estimate
+from mlbench.modes.tune import run_tune
+from mlbench.modes.tune.space import Space
 from mlbench.plan.grid import Grid
-from mlbench.plan.space import Space
-from mlbench.report.summaries import write_summaries
+from mlbench.report.formats import write_summaries
 from mlbench.report.terminal import print_table
 from mlbench.report.text import printable
-from mlbench.run.estimate import run_estimate
 from mlbench.run.progress import Progress
 from mlbench.run.sweep import Outcome, run_sweep
-from mlbench.run.tune.session import run_tune
 
 
 def run_and_show(grid: Grid, quiet: bool = False, predicted: bool = False) -> Outcome:

@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 import mlbench
-from mlbench.cli import show_config
+from mlbench.cli import help
 from mlbench.cli.help import help_text
 from mlbench.cli.parser import FAILED, Parser, interrupted_exit_code
 from mlbench.cli.script import with_script_as_overrides
-from mlbench.errors import UserError
-from mlbench.plan.axes import config_tree
+from mlbench.core.errors import UserError
+from mlbench.plan.grammar import config_tree
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import ConfigFiles, Request
 from mlbench.report.text import printable
@@ -28,9 +28,9 @@ def main(argv: list[str], folder: Path | None = None, predicted: bool = False) -
     elif options.help:
         print(help_text(config_tree(files, options.overrides)))
     elif options.hydra_help:
-        show_config.ask_hydra(config_tree(files, []), ["--hydra-help"])
+        help.ask_hydra(config_tree(files, []), ["--hydra-help"])
     elif options.shell_completion:
-        show_config.ask_hydra(config_tree(files, []), ["-sc", *options.overrides])
+        help.ask_hydra(config_tree(files, []), ["-sc", *options.overrides])
     else:
         multirun = options.multirun or bool(options.cfg or options.info)
         grid = Grid(Request(options.overrides, [], multirun, files, folder))
@@ -72,14 +72,14 @@ def show(grid: Grid, options: argparse.Namespace) -> None:
     for warning in grid.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
     if options.cfg:
-        print(show_config.config_text(grid, options.cfg, options.package, options.resolve), end="")
+        print(help.config_text(grid, options.cfg, options.package, options.resolve), end="")
     else:
         overrides = [*grid.whole.hydra.overrides.task, *grid.hydra_overrides]
-        show_config.ask_hydra(grid.tree, [*overrides, "--info", options.info])
+        help.ask_hydra(grid.tree, [*overrides, "--info", options.info])
 
 
 def run(grid: Grid, predicted: bool = False) -> int:
-    from mlbench.cli.showing import run_and_show  # slow to import, and a refusal needs none of it
+    from mlbench.cli.showing import run_and_show
 
     outcome = run_and_show(grid, predicted=predicted)
     inside = outcome.folder.is_relative_to(Path.cwd())

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from mlbench.cli import sweep
 from mlbench.cli.script import with_script_as_overrides
+from mlbench.modes.tune.space import Space
 from mlbench.plan.request import ConfigFiles, Request
-from mlbench.plan.space import Space
 
 _HELP = """\
 Search for the highest throughput, or for a latency workload the shortest step, within limits.

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 import torch
 from torch import Tensor
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 
 MAX_FILE_BYTES = 2**30  # 100,000 ProsQA graphs take 180 MB
 MAX_GRAPH_CHARS = 2**20

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from mlbench.analysis import stats
-from mlbench.protocol import Probe
+from mlbench.core.protocol import Probe
+from mlbench.results import stats
 
 SETS = 8
 MOST_SETS = 16  # where they are nearly free

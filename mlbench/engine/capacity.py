@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from mlbench.config import rank_count
-from mlbench.engine import host
+from mlbench.core.config import rank_count
+from mlbench.core.point import Point
+from mlbench.core.protocol import DeviceMemory, Failure, Machine, OutOfMemory
 from mlbench.engine.measurement import Measurement
 from mlbench.engine.nvml import Gpu
-from mlbench.point import Point
-from mlbench.protocol import DeviceMemory, Failure, Machine, OutOfMemory
+from mlbench.launch import host
 
 GIB = 2**30
 CAP_SHARE = 0.85  # of what is free: the rest covers the overshoot between two looks

@@ -7,14 +7,14 @@ from statistics import fmean, median
 
 from msgspec.structs import replace
 
-from mlbench.analysis import comparison, stats, uneven
-from mlbench.engine import budget, host
+from mlbench.core.protocol import Failure
+from mlbench.engine import budget
 from mlbench.engine.measurement import Measurement
-from mlbench.engine.sets import SetTimer
+from mlbench.engine.sets import SetTimer, Turn
 from mlbench.engine.starting import Starter
-from mlbench.engine.turns import Turn
-from mlbench.protocol import Failure
-from mlbench.records.schema import Pairing, TimedSet, Timing
+from mlbench.launch import host
+from mlbench.results import comparison, stats, uneven
+from mlbench.results.schema import Pairing, TimedSet, Timing
 
 
 class GroupOutOfMemory(Exception):

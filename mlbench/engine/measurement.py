@@ -5,11 +5,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from mlbench.core.device_kinds import MIB, DeviceKind
+from mlbench.core.point import Point
+from mlbench.core.protocol import Columns, Facts, Failure, Flops, Probe, SourceFile
 from mlbench.engine.budget import Pace
-from mlbench.engine.untracked import untracked_bytes
-from mlbench.point import Point
-from mlbench.protocol import Columns, Facts, Failure, Flops, Probe, SourceFile
-from mlbench.records.schema import MeasuredRecord, Profile, TimeSpent, Timing
+from mlbench.results.schema import MeasuredRecord, Profile, TimeSpent, Timing
+
+_PER_TENSOR_BYTE = 1.5  # the C library keeps blocks that were freed, and kernels have buffers
+_LIBRARIES = 48 * MIB  # what torch's kernels set up on first use
 
 
 @dataclass
@@ -100,3 +103,10 @@ def _joined(earlier: Timing | None, later: Timing) -> Timing:
         every=earlier.every | later.every,
         additions=earlier.additions + 1,
     )
+
+
+def untracked_bytes(probe: Probe, process_bytes: int, kind: DeviceKind) -> int:
+    """The bytes beyond the tensors', or 0 if the usual overheads explain them."""
+    tensors = max(probe.peak_bytes, probe.startup_peak_bytes)
+    usual = _PER_TENSOR_BYTE * tensors + _LIBRARIES + probe.overhead_bytes
+    return process_bytes - tensors if kind.is_host and process_bytes > usual else 0

@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from mlbench.records.schema import POWER_CAP, GpuState
+from mlbench.results.schema import POWER_CAP, GpuState
 
 # nvml.h: the fields that count the nanoseconds for which the clocks were held down. The first two
 # are NVML_FI_DEV_PERF_POLICY_*. The rest, NVML_FI_DEV_CLOCKS_EVENT_REASON_*, need a recent driver.

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from mlbench.config import has_process_group, rank_count
-from mlbench.engine import capacity, host
-from mlbench.engine.processes import ForkServer, Worker
-from mlbench.point import Point
-from mlbench.protocol import Failure, Predict, Prediction
+from mlbench.core.config import has_process_group, rank_count
+from mlbench.core.point import Point
+from mlbench.core.protocol import Failure, Predict, Prediction
+from mlbench.engine import capacity
+from mlbench.launch import host
+from mlbench.launch.server import ForkServer, Worker
 
 _HOST_RAN_OUT = (
     "the prediction itself ran out of this machine's memory, which says nothing of the point. "

@@ -7,17 +7,18 @@ from math import lcm
 from pathlib import Path
 from typing import Any
 
-from mlbench import protocol
-from mlbench.config import arguments, flatten, has_own_setup, rank_count
-from mlbench.contract import SHAPE_CHANGED
-from mlbench.engine import capacity, host
+from mlbench.core import protocol
+from mlbench.core.config import arguments, flatten, has_own_setup, rank_count
+from mlbench.core.contract import SHAPE_CHANGED
+from mlbench.core.point import Point
+from mlbench.core.protocol import Columns, Command, Failure, Flops, Probe
+from mlbench.engine import capacity
 from mlbench.engine.budget import LONG_STEP_S, PROBE_SHARE, Pace
 from mlbench.engine.measurement import Findings, Measurement
-from mlbench.engine.ranks import AnyWorker
 from mlbench.engine.starting import Kept, Starter
-from mlbench.point import Point
-from mlbench.protocol import Columns, Command, Failure, Flops, Probe
-from mlbench.records.schema import Profile
+from mlbench.launch import host
+from mlbench.launch.ranks import AnyWorker
+from mlbench.results.schema import Profile
 
 TRACE = "trace.json"
 _COSTLY_START_S = 0.3

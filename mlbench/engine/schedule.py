@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
-from mlbench.engine import budget, host
+from mlbench.core.point import Point
+from mlbench.core.protocol import Failure
+from mlbench.engine import budget
 from mlbench.engine.group import Group, GroupOutOfMemory
 from mlbench.engine.measurement import Measurement
 from mlbench.engine.probing import Prober, differing_task_key
 from mlbench.engine.starting import Starter
-from mlbench.point import Point
-from mlbench.protocol import Failure
-from mlbench.records.schema import MeasuredRecord
+from mlbench.launch import host
+from mlbench.results.schema import MeasuredRecord
 
 MAX_GROUP_SIZE = 5  # beside the baseline
 

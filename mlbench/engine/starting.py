@@ -1,20 +1,41 @@
-"""Starting a point's workers: configured, capped, and with an `oom` explained."""
+"""Starting a point's workers: configured, capped, on unchanged code, with an `oom` explained."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from mlbench.config import has_process_group, rank_count
-from mlbench.engine import capacity, host
+from mlbench.core.config import has_process_group, rank_count
+from mlbench.core.point import Point
+from mlbench.core.protocol import Configure, Failure, ListImports, SourceFile
+from mlbench.engine import capacity
 from mlbench.engine.measurement import Measurement
-from mlbench.engine.processes import ForkServer
-from mlbench.engine.ranks import AnyWorker, Ranks
-from mlbench.engine.sources import SourceWatch
-from mlbench.point import Point
-from mlbench.protocol import Configure, Failure
-from mlbench.records.folder import LOG
+from mlbench.launch import host
+from mlbench.launch.ranks import AnyWorker, Ranks
+from mlbench.launch.server import ForkServer
+from mlbench.results.folder import LOG
+
+
+class SourceWatch:
+    """`known` are the files as the plan, and the rows that are already saved, had them."""
+
+    def __init__(self, known: Iterable[SourceFile]) -> None:
+        self._digests = {file.path: file.digest for file in known}
+
+    def verify(self, worker: AnyWorker, measurement: Measurement) -> None:
+        """Note what the worker has imported, and fail its point if a file has changed."""
+        imports = worker.ask(ListImports(measurement.point.target))
+        for module, file in imports.files.items():
+            if file.path not in self._digests and module in imports.just_written:
+                continue  # generated as it ran, or edited too late to tell which version ran
+            if self._digests.setdefault(file.path, file.digest) != file.digest:
+                raise Failure(
+                    "error",
+                    f"{file.path} changed during the sweep, so this point would have run other "
+                    "code than the rest. Undo the edit and resume, or use a new folder.",
+                )
+            measurement.imports[module] = file
 
 
 class Kept(NamedTuple):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 
 IGNORE = -100  # a label that takes no part in the loss
 

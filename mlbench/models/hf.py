@@ -19,7 +19,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.hf_settings import check_sizes, configured
 from mlbench.models.hf_source import Source, find, stored_values
 from mlbench.models.hf_weights import check_weights, load

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 
 _SIZES = (
     "hidden_size",

@@ -7,9 +7,9 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors
 
+from mlbench.core.errors import UserError
 from mlbench.data.shallow_json import parse_json
 from mlbench.data.unusable_files import why_unusable
-from mlbench.errors import UserError
 
 CONFIG = "config.json"
 HUB_TIMEOUT_S = 15

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.hf import Origin
 
 _FIX = (

@@ -10,9 +10,9 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from mlbench.core.errors import UserError
 from mlbench.data.shallow_json import TooDeep, parse_json
 from mlbench.data.unusable_files import why_unusable
-from mlbench.errors import UserError
 from mlbench.models.hf_source import Source, require_access, too_deep
 
 SAFETENSORS = "model.safetensors"

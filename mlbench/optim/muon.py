@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlbench.errors import Skip
+from mlbench.core.errors import Skip
 
 
 class MuonWithAdamW(torch.optim.Optimizer):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from mlbench import torch_private
+from mlbench.worker import torch_private
 
 
 class SophiaG(torch.optim.Optimizer):

@@ -9,8 +9,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mlbench.config import GROUPS, PRECISION_ALIASES, flatten, select
-from mlbench.errors import UserError
+from mlbench.core.config import GROUPS, PRECISION_ALIASES, flatten, select
+from mlbench.core.errors import UserError
 from mlbench.plan import mistakes
 from mlbench.plan.config_tree import ConfigTree, as_current_job
 from mlbench.plan.grammar import as_typed, quoted, uninterpolated

@@ -27,8 +27,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from packaging.version import Version
 
-from mlbench.config import flatten
-from mlbench.errors import UserError
+from mlbench.core.config import flatten
+from mlbench.core.errors import UserError
 from mlbench.plan.request import ConfigFiles, too_deep
 
 _PACKAGE = Path(__file__).parent.parent

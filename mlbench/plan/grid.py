@@ -2,16 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlbench.config import GROUPS, PRECISION_ALIASES, Config, select, show
-from mlbench.errors import UserError
-from mlbench.plan import axes as typed_axes
-from mlbench.plan import hydra_settings, mistakes, output
-from mlbench.plan.baseline import baseline_values, key_of_column
+from omegaconf import DictConfig, OmegaConf
+
+from mlbench.core.config import GROUPS, PRECISION_ALIASES, Config, flatten, select, show
+from mlbench.core.errors import UserError
+from mlbench.plan import grammar as typed_axes
+from mlbench.plan import hydra_settings, mistakes
 from mlbench.plan.compose import Choices, Composer, is_referred_to, last_of_each_key
+from mlbench.plan.mistakes import did_you_mean
 from mlbench.plan.request import Axis, Override, Request, refuse_too_many
 from mlbench.plan.validate import validated
 
@@ -163,14 +165,14 @@ class Grid:
                 yield [*first[:position], override, *first[position + 1 :]]
 
     def _output(self, multirun: bool) -> Path | None:
-        key = output.folder_key(self.whole, multirun)
+        key = folder_key(self.whole, multirun)
         if key is None:
             return None
         first, config = self.cells[0], self.configs[0]
         sized = [[*self.default_sizes(config, on_cpu), *first] for on_cpu in (True, False)]
         typed = [text for text in self.request.overrides if not hydra_settings.is_hydras(text)]
         typed += [_axis_text(axis) for axis in self.request.axes]
-        return output.output_folder(self.composer, key, [*self._samples(), *sized], typed)
+        return output_folder(self.composer, key, [*self._samples(), *sized], typed)
 
 
 def _holds(override: Override, config: Config, choices: Choices) -> bool:
@@ -195,3 +197,81 @@ def _refuse_sweep(axes: dict[str, Axis], launcher: str) -> None:
             )
     if launcher != "basic":
         raise UserError(f"hydra/launcher={launcher} launches only a sweep. Add -m (--multirun).")
+
+
+def baseline_values(whole: DictConfig, axes: Mapping[str, Axis]) -> dict[str, Any]:
+    """Column to value: the experiment's, and over it the command line's."""
+    node = whole.get("baseline")
+    values: Any = OmegaConf.to_container(node) if isinstance(node, DictConfig) else {}
+    values = dict(flatten(values))
+    for key, axis in axes.items():
+        group, _, column = key.partition(".")
+        if group != "baseline":
+            continue
+        override = axis[0]
+        if len(axis) > 1:
+            raise UserError(f"{key} has {len(axis)} values. Give the baseline one.")
+        if override.prefix == "~":
+            values = {name: value for name, value in values.items() if column not in ("", name)}
+        elif column:
+            values[column] = override.value
+        elif isinstance(override.value, dict):
+            values |= dict(flatten(override.value))
+        else:
+            raise UserError(
+                f"baseline={show(override.value)} names no column. Write +baseline.<column>=value."
+            )
+    return values
+
+
+def key_of_column(column: str, config: Config, swept: Sequence[str]) -> str:
+    """The key of that very name, or else the only one, or the only swept one, that ends so."""
+    keys = [*GROUPS, *(key for key, _ in flatten(config) if not key.startswith("rules."))]
+    keys += [key for key in swept if key not in keys]
+    if column == "parallel" and column not in swept:  # a workload may have a key of that name
+        own = [key for key in keys if key.endswith(".parallel")]
+        keys = [key for key in keys if key != column or not own]
+    for key in (column, f"sweep.{column}"):
+        if key in keys:
+            return key
+    matches = [key for key in keys if key.endswith(f".{column}")]
+    if len(matches) != 1:
+        matches = [key for key in swept if key.endswith(f".{column}")] or matches
+    if not matches:
+        raise UserError(
+            f"baseline.{column} names no column.{did_you_mean(column, keys)} "
+            "Name a key of the sweep, as in +baseline.precision=fp32."
+        )
+    if len(matches) > 1:
+        raise UserError(f"baseline.{column} is ambiguous. Write +baseline.{matches[0]}=…")
+    return matches[0]
+
+
+def folder_key(whole: DictConfig, multirun: bool) -> str | None:
+    """Either key names the folder, and Hydra's own choice comes first."""
+    named = [name for name in ("sweep", "run") if _unresolved(whole, name)]
+    return f"hydra.{named[0 if multirun else -1]}.dir" if named else None
+
+
+def output_folder(
+    composer: Composer, key: str, variants: Iterable[Sequence[Override]], typed: Sequence[str]
+) -> Path:
+    """`variants` are the overrides of points, the first first. All must name the same folder."""
+    folders = []
+    for values in variants:
+        whole = composer.whole(values)
+        folders.append(str(composer.resolve(whole, typed, key)))
+        if folders[-1] != folders[0]:
+            raise UserError(
+                f"{key} is {folders[0]} for one point and {folders[-1]} for another, but a sweep "
+                "has one folder. Use only keys that you give one value, or "
+                "${hydra.job.override_dirname}."
+            )
+        if "${" not in _unresolved(whole, key.split(".")[1]):
+            break
+    return Path(folders[0]).expanduser()
+
+
+def _unresolved(whole: DictConfig, section: str) -> str:
+    node: Any = OmegaConf.to_container(whole.hydra[section])
+    return str(node["dir"] or "")

@@ -6,8 +6,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from mlbench.config import flatten
-from mlbench.errors import UserError
+from mlbench.core.config import flatten
+from mlbench.core.errors import UserError
 from mlbench.plan.config_tree import ConfigTree
 from mlbench.plan.request import ConfigFiles
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from hydra.plugins.config_source import ConfigResult
 
-from mlbench.config import GROUPS, PRECISION_ALIASES, flatten
-from mlbench.errors import UserError
+from mlbench.core.config import GROUPS, PRECISION_ALIASES, flatten
+from mlbench.core.errors import UserError
 
 # Keys that only make sense at the top of the config, by the group whose file holds them.
 _TOP_LEVEL_KEYS = {"workload": {"workload", "rules"}, "sweep": {"sweep", "hydra"}}

@@ -5,15 +5,25 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from mlbench.config import GROUPS, Config, has_own_setup, select, show
-from mlbench.device_kinds import HOST, kind_named
-from mlbench.labels import short_names, titles, varying
-from mlbench.plan import ranks
+from mlbench.core.config import (
+    GROUPS,
+    PARALLEL,
+    Config,
+    has_own_setup,
+    has_process_group,
+    rank_count,
+    select,
+    show,
+)
+from mlbench.core.device_kinds import HOST, kind_named
+from mlbench.core.errors import UserError
+from mlbench.core.point import Point, short_names, titles, varying
 from mlbench.plan.grammar import as_typed
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Override
 from mlbench.plan.signature import refuse_labels_named_as_arguments
-from mlbench.point import Point
+
+ONE_RANK = Override("device.count", 1, "+")
 
 
 class Resolver(Protocol):
@@ -55,7 +65,7 @@ class Planner:
     ) -> None:
         self._grid, self._resolver, self._auto = grid, resolver, auto
         self._on_progress = on_progress
-        self._has_ranks = ranks.asks_for_ranks(grid)
+        self._has_ranks = asks_for_ranks(grid)
         self._on_cpu = any(kind_named(self._device(config)).is_host for config in grid.configs)
         self._lacks_bf16 = any(
             "bf16" in resolver.card_lacks(self._device(config), config["device"]["index"])
@@ -75,7 +85,7 @@ class Planner:
         points = _with_twins_numbered(points)
         in_grid = {point.id for point in points}
         usable = [point for point in points if not point.failure]
-        has_several_ranks = ranks.has_several_ranks(grid)
+        has_several = has_several_ranks(grid)
         earlier = [point for point in usable if point.id in earlier_baselines]
         planned: dict[str, Point] = {}
         baseline_ids: dict[str, str] = {}
@@ -83,8 +93,8 @@ class Planner:
             if not point.failure:
                 named_by_user = grid.baseline_overrides(point.config)
                 over = (cell.reference if departs_from_reference else []) + named_by_user
-                if has_several_ranks and not named_by_user:
-                    over = [ranks.ONE_RANK]
+                if has_several and not named_by_user:
+                    over = [ONE_RANK]
                 baseline = self._point(cell, over) if over else (earlier or usable)[0]
                 if baseline.id not in in_grid:
                     planned.setdefault(baseline.id, baseline)
@@ -142,7 +152,7 @@ class Planner:
         values = [*cell.default_sizes, *cell.values]
         config, choices = self._grid.compose(values, over)
         pinned = {*self._grid.pinned, *(override.key for override in over)}
-        if settled := ranks.parallel_override(config, self._has_ranks):
+        if settled := parallel_override(config, self._has_ranks):
             over = [*over, *settled]
             config, choices = self._grid.compose(values, over)
         keys = list(dict.fromkeys([*(f"sweep.{key}" for key in config["sweep"]), *self._keys]))
@@ -172,7 +182,7 @@ def _column_keys(grid: Grid) -> list[str]:
     typed = [axis[0] for axis in grid.axes if len(axis) > 1 or "measure." not in axis[0].key]
     typed += grid.baseline_overrides(grid.configs[0])
     keys = [o.key for o in typed if o.key != "compile"]
-    if "device.count" not in keys and ranks.has_several_ranks(grid):
+    if "device.count" not in keys and has_several_ranks(grid):
         keys.append("device.count")  # set by a file, and it tells a point from its baseline
     keys = [key for key in keys if not key.startswith(("rules.", "tune."))]
     return [key for key in keys if not grid.tree.is_group(key)] + [
@@ -198,3 +208,29 @@ def _with_titles(points: list[Point]) -> list[Point]:
     short = [{name: own[key] for key, name in names.items() if key in own} for own in labels]
     pairs = enumerate(zip(points, titles(short), strict=True))
     return [replace(point, index=index, title=title) for index, (point, title) in pairs]
+
+
+def has_several_ranks(grid: Grid) -> bool:
+    return any(rank_count(config) > 1 for config in grid.configs)
+
+
+def asks_for_ranks(grid: Grid) -> bool:
+    """Then a point on one rank is a process group too, so that the same code runs on it."""
+    typed = [*(axis[0] for axis in grid.axes), *grid.baseline_overrides(grid.configs[0])]
+    if has_several_ranks(grid) or any(override.key == ONE_RANK.key for override in typed):
+        return True
+    for config in grid.configs:
+        if config.get("parallel") in PARALLEL[1:]:
+            raise UserError(
+                f"parallel={config['parallel']} would have no effect on one rank. "
+                "Add device.count=2, or remove it."
+            )
+    return any(map(has_process_group, grid.configs))
+
+
+def parallel_override(config: Config, in_sweep_of_ranks: bool) -> list[Override]:
+    """What settles `parallel`. One rank has nothing to shard, so all its points are the same."""
+    asked, is_alone = config.get("parallel"), rank_count(config) == 1
+    if asked is None and is_alone and not in_sweep_of_ranks:
+        return []
+    return [Override("parallel", PARALLEL[0], "+")] if asked is None or is_alone else []

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlbench.errors import UserError
-from mlbench.point import Code
+from mlbench.core.errors import UserError
+from mlbench.core.point import Code
 
 MOST_POINTS = 1000
 MOST_VALUES = 100_000  # of one key. A search lists these, but never their combinations

@@ -4,11 +4,11 @@ import copy
 from collections.abc import Collection
 from dataclasses import replace
 
-from mlbench.config import INJECTED, PARALLEL, arguments, has_own_setup, has_process_group
-from mlbench.errors import UserError
+from mlbench.core.config import INJECTED, PARALLEL, arguments, has_own_setup, has_process_group
+from mlbench.core.errors import UserError
+from mlbench.core.point import Point
+from mlbench.core.protocol import ClassInfo
 from mlbench.plan.mistakes import did_you_mean
-from mlbench.point import Point
-from mlbench.protocol import ClassInfo
 
 
 def fitted_to_class(point: Point, described: ClassInfo, pinned: Collection[str]) -> Point:

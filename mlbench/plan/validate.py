@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from mlbench.config import INJECTED, PARALLEL, Config, TuneConfig, has_own_setup, select, show
-from mlbench.device_kinds import KINDS
-from mlbench.errors import UserError
+from mlbench.core.config import INJECTED, PARALLEL, Config, TuneConfig, has_own_setup, select, show
+from mlbench.core.device_kinds import KINDS
+from mlbench.core.errors import UserError
 from mlbench.plan.mistakes import did_you_mean
 
 

@@ -2,30 +2,29 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from mlbench import labels
-from mlbench.analysis import deciding, paired, scaling, stats
-from mlbench.analysis.metrics import phase_column, rate_column
-from mlbench.analysis.results import MeasuredResult, Result, only_measured
-from mlbench.analysis.steps import phase_times
-from mlbench.contract import SHAPE_CHANGED
-from mlbench.device_kinds import MIB
+from mlbench.core import point
+from mlbench.core.contract import SHAPE_CHANGED, ColumnStyle
+from mlbench.core.device_kinds import MIB
 from mlbench.report import text, trends
-from mlbench.report.break_even import break_even
-from mlbench.report.counts import with_total
-from mlbench.report.naming import INTERVAL, Titles, listed
 from mlbench.report.ranks import has_scaling, ranks_answer
-from mlbench.report.workload_columns import ideals
+from mlbench.report.text import INTERVAL, Titles, listed, with_total
+from mlbench.results import deciding, rows, scaling, stats
+from mlbench.results.metrics import phase_column, rate_column
+from mlbench.results.rows import MeasuredResult, Result, only_measured
+from mlbench.results.steps import phase_times
 
 TOO_NOISY = "try a quieter machine or a far larger measure.seconds: it is too noisy to estimate one"
 _LEAST_BYTES = MIB // 10  # below this, a peak is a few stray scalars
 _WAITING_SHARE = 0.2
+_POINTS_TOLD = 3
 
 
 def titles(results: Sequence[Result]) -> Titles:
     """What tells each point from the others."""
-    return dict(zip(results, labels.titles([result.labels for result in results]), strict=True))
+    return dict(zip(results, point.titles([result.labels for result in results]), strict=True))
 
 
 def throughput_unit(results: Sequence[Result]) -> str | None:
@@ -62,7 +61,7 @@ def answer(results: Sequence[Result]) -> list[str]:
     sentences = list(ranks_answer(results, names))
     unit = throughput_unit(results)
     scaled = [result for result in measured if has_scaling(result)]
-    is_answered = paired.have_one_baseline(measured) and len(scaled) >= max(1, len(measured) - 1)
+    is_answered = rows.have_one_baseline(measured) and len(scaled) >= max(1, len(measured) - 1)
     if unit and not is_answered and (len(measured) > 1 or any(map(does_other_work, measured))):
         sentences.append(_throughput(measured, unit, names))
     phases = list(_phases(measured, names))
@@ -199,7 +198,7 @@ def _fastest(
     rivals = [result for result in compared if result is not best]
     close = [r for r in rivals if (r.values["ratio_low"] or r.values["ratio"]) <= high]
     # Only ratios against one baseline rank the rows, and only if no row is left out of them.
-    ranks_all = paired.have_one_baseline(measured) and not any(map(does_other_work, measured))
+    ranks_all = rows.have_one_baseline(measured) and not any(map(does_other_work, measured))
     if any(result.values["ratio"] < ratio for result in rivals):
         verb = "is faster"
     elif ranks_all:
@@ -274,7 +273,7 @@ def _reads_unlike(value: float, ideal: float) -> bool:
 
 
 def _throughput(measured: Sequence[MeasuredResult], unit: str, names: Titles) -> str:
-    is_paired = paired.have_one_baseline(measured) and all(
+    is_paired = rows.have_one_baseline(measured) and all(
         result.values.get("throughput_ratio") for result in measured
     )
     column = "throughput_ratio" if is_paired else rate_column(unit)
@@ -298,3 +297,73 @@ def _throughput(measured: Sequence[MeasuredResult], unit: str, names: Titles) ->
     if higher := [r for r in rest if r.values[rate] > values[rate] and r not in close]:
         sentence += _table_disagrees(f"more {unit}/s", higher, names)
     return sentence
+
+
+def break_even(measured: Sequence[MeasuredResult], names: Mapping[Result, str]) -> Iterator[str]:
+    """A sentence for each compiled point that is shown to beat the same point uncompiled."""
+    found = [(r, saved) for r in measured if (saved := _saved_ms(r, measured))]
+    for result, saved in found[:_POINTS_TOLD]:
+        seconds = result.values["compile_s"]
+        most, steps, fewest = (_steps(1000 * seconds / ms) for ms in saved)
+        interval = f" ({fewest:,}–{most:,})" if fewest != most else ""
+        who = f"{names[result]}: compiling" if len(found) > 1 or len(names) > 2 else "Compiling"
+        yield (
+            f"{who} took {text.number(seconds)} s and saves {text.rounded(saved[1])} ms a step, "
+            f"so it has paid for itself after about {text.count(steps, 'step')}{interval}."
+        )
+    if untold := found[_POINTS_TOLD:]:
+        yield f"Compiling also saves time at {text.count(len(untold), 'more point')}."
+
+
+def _saved_ms(result: MeasuredResult, measured: Sequence[MeasuredResult]) -> list[float] | None:
+    """The least, the estimate and the most that compiling takes off a step."""
+    baseline = result.record.baseline
+    if not (result.values["compile_s"] and result.values.get("ratio")):
+        return None
+    own, uncompiled = rows.ratio(result), result.record.labels | {"compile": False}
+    family = [other for other in measured if rows.have_one_baseline([result, other])]
+    twin = next((other for other in family if _same(other.record.labels, uncompiled)), None)
+    if baseline and _same(baseline.labels, uncompiled) and result.values["verdict"] == "faster":
+        eager = stats.Estimate(1.0, 1.0, 1.0)
+    elif twin and stats.differ(own, rows.ratio(twin)):
+        eager = rows.ratio(twin)
+    else:
+        return None
+    if not (own.low and own.high and eager.low and eager.high and own.high < eager.low):
+        return None
+    gaps = (eager.low - own.high, eager.value - own.value, eager.high - own.low)
+    return [gap * rows.baseline_ms(family) for gap in gaps]
+
+
+def _same(labels: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
+    return all(labels.get(key) == others.get(key) for key in {*labels, *others})
+
+
+def _steps(amount: float) -> int:
+    """Whole steps, to two digits."""
+    return math.ceil(float(f"{amount:.2g}"))
+
+
+def style(result: MeasuredResult, name: str) -> ColumnStyle:
+    return result.record.column_styles.get(name, ColumnStyle())
+
+
+def shown_facts(result: MeasuredResult) -> list[str]:
+    return [name for name in result.record.facts if _is_shown(result, name)]
+
+
+def shown_drift(result: MeasuredResult) -> list[str]:
+    return [name for name in result.record.drift if _is_shown(result, name)]
+
+
+def ideals(result: MeasuredResult) -> dict[str, float]:
+    """The columns that measure a loss against the baseline, each with its value for no loss."""
+    found = {name: style(result, name).ideal or 0 for name in shown_drift(result)}
+    for name in shown_facts(result):
+        if (ideal := style(result, name).ideal) is not None:
+            found[name] = ideal
+    return found
+
+
+def _is_shown(result: MeasuredResult, name: str) -> bool:
+    return name in result.values and style(result, name).shown

@@ -14,21 +14,10 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from mlbench.analysis.columns import PART_COLUMNS
-from mlbench.analysis.metrics import busy_rounds, phase_column
-from mlbench.analysis.results import (
-    MeasuredResult,
-    PredictedResult,
-    Result,
-    only_measured,
-    only_predicted,
-)
-from mlbench.analysis.scaling import is_against_one_rank
-from mlbench.analysis.steps import flat, phase_times, step_times
-from mlbench.config import show
-from mlbench.labels import varying
+from mlbench.core.config import show
+from mlbench.core.point import varying
 from mlbench.report import text
-from mlbench.report.answer import baseline_ids, titles
+from mlbench.report.answer import baseline_ids, ideals, style, titles
 from mlbench.report.canvas import (
     GREY,
     NAMED_ROWS,
@@ -42,7 +31,17 @@ from mlbench.report.canvas import (
     scale,
 )
 from mlbench.report.ranks import has_scaling
-from mlbench.report.workload_columns import ideals, style
+from mlbench.results.columns import PART_COLUMNS
+from mlbench.results.metrics import busy_rounds, phase_column
+from mlbench.results.rows import (
+    MeasuredResult,
+    PredictedResult,
+    Result,
+    only_measured,
+    only_predicted,
+)
+from mlbench.results.scaling import is_against_one_rank
+from mlbench.results.steps import flat, phase_times, step_times
 
 _VERDICTS = {
     "faster": ("#00795a", "<"),

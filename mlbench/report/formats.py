@@ -1,23 +1,34 @@
-"""The table for a spreadsheet, a script or a pull request. Users' text stays text in each."""
+"""The table for a spreadsheet, a script or a pull request, and the summaries beside the records."""
 
 import html
 import json
 import math
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from mlbench.analysis.frames import frame
-from mlbench.analysis.results import Result
 from mlbench.report.sweeps import UNPAIRED, by_sweep
 from mlbench.report.tables import table_of
 from mlbench.report.text import printable
+from mlbench.results.folder import REPORT, SUMMARY, write_text
+from mlbench.results.frames import frame
+from mlbench.results.rows import Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 # An underscore within a word is no emphasis. A dollar starts maths on GitHub.
 _MARKDOWN = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
+# How page.html.jinja begins, in every release. A page that begins otherwise is never overwritten.
+_PAGE_START = b"""<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; \
+style-src 'unsafe-inline'">
+<title>mlbench: """
 
 
 def csv(results: Sequence[Result]) -> str:
@@ -73,3 +84,31 @@ def _plain(cell: Any) -> Any:
     if pd.isna(cell) or (isinstance(cell, float) and math.isinf(cell)):
         return None
     return cell.isoformat() if isinstance(cell, pd.Timestamp) else cell
+
+
+def write_summaries(folder: Path, results: Sequence[Result], problems: Sequence[str]) -> None:
+    from mlbench.report.page import page
+
+    write_text(folder / REPORT, page(results, problems))
+    write_text(folder / SUMMARY, csv(results))
+
+
+def is_our_page(path: Path) -> bool:
+    return _first_bytes(path, len(_PAGE_START)) == _PAGE_START
+
+
+def holds_exactly(path: Path, text: str) -> bool:
+    """Whether writing the text there would change nothing."""
+    content = text.encode(errors="backslashreplace")
+    return _first_bytes(path, len(content) + 1) == content
+
+
+def _first_bytes(path: Path, amount: int) -> bytes | None:
+    """None for anything but a plain file that can be read. mlbench writes no links."""
+    if path.is_symlink() or not path.is_file():
+        return None
+    try:
+        with path.open("rb") as file:
+            return file.read(amount)
+    except OSError:
+        return None

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mlbench.analysis.deciding import overrides_to_decide
-from mlbench.analysis.results import MeasuredResult, Result
-from mlbench.device_kinds import MIB
+from mlbench.core.device_kinds import MIB
 from mlbench.report import text
 from mlbench.report.answer import TOO_NOISY, titles
-from mlbench.report.naming import INTERVAL
 from mlbench.report.sweeps import by_sweep
+from mlbench.report.text import INTERVAL
+from mlbench.results.deciding import overrides_to_decide
+from mlbench.results.rows import MeasuredResult, Result
 
 PASSED, FAILED, UNDECIDED = 0, 1, 3
 _WORDS = {FAILED: "failed", UNDECIDED: "undecided", PASSED: "passed"}  # the gravest first

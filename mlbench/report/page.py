@@ -13,15 +13,13 @@ import jinja2
 from markupsafe import Markup
 from matplotlib import style
 
-from mlbench.analysis.frame_errors import frame_errors
-from mlbench.analysis.results import Result, only_measured
-from mlbench.config import show
+from mlbench.core.config import show
 from mlbench.report import charts, text
 from mlbench.report.answer import titles
-from mlbench.report.counts import with_total
-from mlbench.report.naming import INTERVAL
 from mlbench.report.sweeps import UNPAIRED, by_sweep
 from mlbench.report.tables import table_of
+from mlbench.report.text import INTERVAL, with_total
+from mlbench.results.rows import Result, frame_errors, only_measured
 
 _CHARTS = {
     "Predicted memory": (

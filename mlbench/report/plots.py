@@ -10,10 +10,10 @@ from typing import TypeAlias
 import pandas as pd
 from matplotlib.figure import Figure
 
-from mlbench.analysis.results import Result, read
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.report import charts
 from mlbench.report.sweeps import by_sweep
+from mlbench.results.rows import Result, read
 
 __all__ = ["costs", "drift", "phases", "predicted_memory", "ratios", "rounds"]
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from mlbench.analysis import scaling, stats
-from mlbench.analysis.metrics import runs_on_host
-from mlbench.analysis.results import MeasuredResult, Result, only_measured
-from mlbench.config import rank_count
+from mlbench.core.config import rank_count
 from mlbench.report import text
-from mlbench.report.naming import INTERVAL, Titles, listed
+from mlbench.report.text import INTERVAL, Titles, listed
+from mlbench.results import scaling, stats
+from mlbench.results.metrics import runs_on_host
+from mlbench.results.rows import MeasuredResult, Result, only_measured
 
 _GLOO = (
     "These ranks share one CPU through gloo. That proves the plumbing, and nothing about how GPUs "

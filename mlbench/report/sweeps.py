@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from mlbench.analysis.results import Result, name_columns
+from mlbench.results.rows import Result, name_columns
 
 UNPAIRED = (
     "These sweeps ran at different times, so their times were not paired and there is no verdict "

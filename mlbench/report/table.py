@@ -5,31 +5,33 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from mlbench.analysis.metrics import phase_column, rate_column
-from mlbench.analysis.results import MeasuredResult, Result, only_measured
-from mlbench.analysis.scaling import EFFICIENCY, EFFICIENCY_COLUMNS
-from mlbench.analysis.steps import phase_times
-from mlbench.analysis.streams import main_stream_columns
-from mlbench.config import show
-from mlbench.labels import varying
+from mlbench.core.config import select, show
+from mlbench.core.point import varying
+from mlbench.modes.tune.answer import tune_answer
 from mlbench.report import ranks, text
 from mlbench.report.answer import (
     answer,
     baseline_ids,
     does_other_work,
     has_telling_memory_ratio,
+    ideals,
+    shown_drift,
+    shown_facts,
     throughput_unit,
     titles,
 )
-from mlbench.report.counts import with_total
-from mlbench.report.naming import INTERVAL, Titles
-from mlbench.report.tune_answer import tune_answer
-from mlbench.report.versions import differing_versions
-from mlbench.report.workload_columns import ideals, shown_drift, shown_facts
+from mlbench.report.text import INTERVAL, Titles, with_total
+from mlbench.results.metrics import main_stream_columns, phase_column, rate_column
+from mlbench.results.rows import MeasuredResult, Result, only_measured
+from mlbench.results.scaling import EFFICIENCY, EFFICIENCY_COLUMNS
+from mlbench.results.steps import phase_times
 
 LOAD_MARK = "*"
 _NAMED = 4  # points that a note lists
 _KINDS_LISTED_BY_TEXT = ("workload", "slow_half")  # each of their texts is a warning of its own
+_FIRST = ("python", "torch", "cuda")
+
+Versions = dict[str, str]  # by package
 
 
 class Rank(IntEnum):
@@ -354,3 +356,46 @@ def _who(whose: Sequence[Result], names: Titles) -> str:
         return "every point"
     more = f" and {len(whose) - _NAMED} more" if len(whose) > _NAMED else ""
     return ", ".join(names[result] for result in whose[:_NAMED]) + more
+
+
+def differing_versions(results: Sequence[Result]) -> list[str]:
+    """A line for each `env.python`. None at all where there is only one."""
+    sides = _sides(results)
+    if len(sides) < 2:
+        return []
+    lines = {python: _own_versions(own, list(sides.values())) for python, own in sides.items()}
+    if not any(lines.values()):
+        return ["the environments have the same versions of Python and of the imported packages"]
+    return [f"python={python}: {line}" for python, line in lines.items() if line]
+
+
+def _sides(results: Sequence[Result]) -> dict[str, Versions]:
+    """What each environment ran. One that changed before a resume shows all its versions."""
+    seen: dict[str, dict[str, dict[str, None]]] = {}
+    for record in (result.record for result in only_measured(results)):
+        environment, baseline = record.environment, record.baseline
+        ran = [(select(record.config, "env.python"), environment.versions, environment.packages)]
+        if baseline and baseline.timing and baseline.versions:
+            ran.insert(0, (baseline.labels.get("env.python"), baseline.versions, baseline.packages))
+        for python, versions, packages in ran:
+            side = seen.setdefault(show(python), {})
+            for name, version in (packages | {key: versions.get(key) for key in _FIRST}).items():
+                if version and name != "mlbench":  # every side runs this one
+                    side.setdefault(name, {})[version] = None
+    return {
+        python: {name: " and ".join(versions) for name, versions in side.items()}
+        for python, side in seen.items()
+    }
+
+
+def _own_versions(own: Versions, sides: Sequence[Versions]) -> str:
+    names = [name for name in _FIRST if name in own] + sorted(own.keys() - set(_FIRST))
+    differing, unshared = [], []
+    for name in names:
+        versions = {side.get(name) for side in sides}
+        if len(versions if name in _FIRST else versions - {None}) > 1:
+            differing.append(f"{name} {own[name]}")
+        elif None in versions:
+            unshared.append(name)
+    also = f"also imports {', '.join(unshared)}" if unshared else ""
+    return "; ".join(filter(None, [", ".join(differing), also]))

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from mlbench.analysis.results import Result
-from mlbench.report.prediction_table import prediction_table
+from mlbench.modes.estimate.table import prediction_table
 from mlbench.report.table import Table, table
+from mlbench.results.rows import Result
 
 
 def table_of(results: Sequence[Result]) -> Table:

@@ -3,7 +3,7 @@
 import io
 import os.path
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rich import box
 from rich.cells import cell_len
@@ -11,15 +11,14 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from mlbench.analysis.results import Result, only_measured
+from mlbench.modes.tune.answer import TO_PASTE
 from mlbench.report import text
 from mlbench.report.answer import titles
-from mlbench.report.fitting import one_block
 from mlbench.report.sweeps import by_sweep
 from mlbench.report.table import Column, Rank
 from mlbench.report.tables import table_of
 from mlbench.report.text import WIDTH, printable
-from mlbench.report.tune_answer import TO_PASTE
+from mlbench.results.rows import Result, only_measured
 
 _GAP = 2
 _LABELS_WIDTH = 46
@@ -27,6 +26,7 @@ _CELL_WIDTH = 40
 _STYLES = {"faster": "green", "slower": "red", "unclear": "yellow", "oom": "yellow"}
 _STYLES |= {"skipped": "dim", "error": "bold red", "timeout": "bold red", "interrupted": "dim"}
 _STYLES |= {"yes": "green", "close": "yellow", "no": "red"}
+Runs = Sequence[Sequence[Column]]
 
 
 def print_table(results: Sequence[Result]) -> None:
@@ -181,3 +181,27 @@ def _profiles(results: Sequence[Result]) -> Iterator[str]:
                 f"  {operator.share:4.0%} {text.number(operator.self_ms):>8} ms  "
                 f"{operator.name} × {operator.calls_per_step:g}"
             )
+
+
+def one_block(
+    runs: Runs, room: int, width: Callable[[Column], int]
+) -> tuple[list[Column], list[str]]:
+    """The columns that say something and fit, in their order, and notes on the others."""
+    telling = [run for run in runs if run[0].constant is None]
+    kept: set[int] = set()
+    for index, run in sorted(enumerate(telling), key=lambda item: item[1][0].rank):
+        is_stranded = run[0].rank == Rank.SECOND_VERDICT and index - 1 not in kept
+        if (needed := sum(map(width, run))) <= room and not is_stranded:
+            kept.add(index)
+            room -= needed
+    shown = [column for index in sorted(kept) for column in telling[index]]
+    left_out = [run[0] for index, run in enumerate(telling) if index not in kept]
+    return shown, list(_notes([run[0] for run in runs if run[0].constant is not None], left_out))
+
+
+def _notes(constant: Sequence[Column], left_out: Sequence[Column]) -> Iterator[str]:
+    if said := [f"{column.header} {column.constant}" for column in constant if column.constant]:
+        yield f"The same in every measured row: {'; '.join(said)}"
+    if names := [c.full_name or c.header for c in left_out if c.rank != Rank.SECOND_VERDICT]:
+        yield f"No room for {', '.join(names)}."
+        yield "To see every column: python -m mlbench report DIR --format text"

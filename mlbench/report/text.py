@@ -1,12 +1,20 @@
-"""Numbers and users' text, as people read them."""
+"""Numbers, points' names and users' text, as people read them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from mlbench.config import show
+from mlbench.core.config import show
+from mlbench.results import stats
+from mlbench.results.columns import Row
+from mlbench.results.rows import MeasuredResult, Result
 
 WIDTH = 100
 UNKNOWN = "–"
+INTERVAL = f"{stats.LEVEL:.0%} interval"
+_NAMED = 3  # points that a sentence lists
+
+Titles = dict[Result, str]
 
 
 def printable(text: str) -> str:
@@ -57,3 +65,18 @@ def size(mib: float) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def listed(results: Sequence[Result], names: Titles) -> str:
+    more = f" and {len(results) - _NAMED} more" if len(results) > _NAMED else ""
+    return ", ".join(names[result] for result in results[:_NAMED]) + more
+
+
+def with_total(result: Result, row: Row, name: str) -> str:
+    """The value in `row`, which is the result's own or one of its frames': "5 of 200"."""
+    value = row.get(name)
+    style = result.record.column_styles.get(name) if isinstance(result, MeasuredResult) else None
+    total = row.get(style.out_of) if style and style.out_of else None
+    if value is None or total is None:
+        return number(value)
+    return f"{number(value)} of {number(total)}"

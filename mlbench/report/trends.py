@@ -6,17 +6,38 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from mlbench.analysis import paired, stats
-from mlbench.analysis.results import MeasuredResult
-from mlbench.analysis.trend import Piece, Sample, pieces
-from mlbench.config import rank_count, show
-from mlbench.labels import varying
+import numpy as np
+
+from mlbench.core.config import rank_count, show
+from mlbench.core.point import varying
 from mlbench.report import text
+from mlbench.results import rows, stats
+from mlbench.results.rows import MeasuredResult
 
 _FEWEST_VALUES = 3  # any two lie on a line
 _MOST_SENTENCES = 3
 _LEAST_MIB = 1
 _NO_QUANTITY = ("seed", "index", "tag")
+# However narrow its interval, a value may miss a line by the smaller of these shares.
+_SLACK_OF_RISE = 0.02
+_SLACK_OF_VALUE = 0.05
+
+
+class Sample(NamedTuple):
+    at: float
+    value: float
+    low: float
+    high: float
+
+
+class Piece(NamedTuple):
+    """The slope between two samples, and the least and most that their intervals allow."""
+
+    start: float
+    end: float
+    slope: float
+    low: float
+    high: float
 
 
 class Series(NamedTuple):
@@ -69,10 +90,10 @@ def _sentences(found: Sequence[tuple[Series, str]], is_every_point: bool) -> lis
 
 def _time_trend(along: Series) -> str | None:
     """None unless the points were paired with one baseline, and their intervals show a change."""
-    if not paired.have_one_baseline(along.points):
+    if not rows.have_one_baseline(along.points):
         return None
-    ratios = [paired.ratio(point) for point in along.points]
-    step_ms = paired.baseline_ms(along.points)
+    ratios = [rows.ratio(point) for point in along.points]
+    step_ms = rows.baseline_ms(along.points)
     samples = []
     for at, (value, low, high) in zip(along.places, ratios, strict=True):
         if low is None or high is None:
@@ -144,3 +165,47 @@ def _change(piece: Piece, stride: float, unit: str, of_what: str = "") -> str:
 
 def _span(piece: Piece) -> str:
     return f"from {show(piece.start)} to {show(piece.end)}"
+
+
+def pieces(samples: Sequence[Sample]) -> list[Piece]:
+    """One piece if a line fits, else two that meet at a sample, else none. `at` must ascend."""
+    values = [sample.value for sample in samples]
+    wide = [_widened(sample, max(values) - min(values)) for sample in samples]
+    first, last = samples[0], samples[-1]
+    if _is_line(wide):
+        return [_between(first, last)]
+    knees = [
+        knee
+        for knee in range(1, len(samples) - 1)
+        if _is_line(wide[: knee + 1]) and _is_line(wide[knee:])
+    ]
+    if not knees:
+        return []
+    best = min(knees, key=lambda k: max(_worst_miss(samples[: k + 1]), _worst_miss(samples[k:])))
+    return [_between(first, samples[best]), _between(samples[best], last)]
+
+
+def _widened(sample: Sample, rise: float) -> Sample:
+    slack = min(_SLACK_OF_RISE * rise, _SLACK_OF_VALUE * sample.value)
+    low, high = min(sample.low, sample.value - slack), max(sample.high, sample.value + slack)
+    return sample._replace(low=low, high=high)
+
+
+def _between(first: Sample, last: Sample) -> Piece:
+    run = last.at - first.at
+    rises = (last.value - first.value, last.low - first.high, last.high - first.low)
+    return Piece(first.at, last.at, *(rise / run for rise in rises))
+
+
+def _is_line(samples: Sequence[Sample]) -> bool:
+    """A line passes through every interval exactly if one slope suits every pair of them."""
+    at, _, low, high = np.array(samples, dtype=float).T
+    first, last = np.triu_indices(len(samples), k=1)
+    run = at[last] - at[first]
+    least_slopes, most_slopes = (low[last] - high[first]) / run, (high[last] - low[first]) / run
+    return bool(least_slopes.max() <= most_slopes.min())
+
+
+def _worst_miss(samples: Sequence[Sample]) -> float:
+    first, slope = samples[0], _between(samples[0], samples[-1]).slope
+    return max(abs(first.value + slope * (s.at - first.at) - s.value) for s in samples)

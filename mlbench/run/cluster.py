@@ -7,23 +7,24 @@ import contextlib
 import copy
 import logging
 import math
+import re
 import subprocess
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import psutil
 from omegaconf import open_dict
 
-from mlbench.device_kinds import CLUSTER_GPU, HOST
-from mlbench.errors import UserError
+from mlbench.core.config import rank_count
+from mlbench.core.device_kinds import CLUSTER_GPU, HOST
+from mlbench.core.errors import UserError
+from mlbench.core.point import Point
+from mlbench.core.protocol import Failure
 from mlbench.plan.grid import Grid
-from mlbench.plan.ranks import has_several_ranks
-from mlbench.point import Point
-from mlbench.protocol import Failure
-from mlbench.records.folder import Folder
+from mlbench.plan.points import has_several_ranks
+from mlbench.results.folder import Folder
 from mlbench.run.job import POLL_S, PointJob
-from mlbench.run.job_resources import GPU_COUNTS, Needs, is_gpu_resource, needs_of, with_needs
 from mlbench.run.progress import Progress
 from mlbench.run.recorder import Recorder
 from mlbench.run.resume import Saved
@@ -31,6 +32,12 @@ from mlbench.run.resume import Saved
 LOCAL, SLURM = "submitit_local", "submitit_slurm"
 _QUEUE_POLL_S = 15  # the controller is shared
 _SETTLE_S = 10  # a shared file system may show a record later than Slurm shows its job's end
+GPU_COUNTS = ("gpus", "gpus_per_node", "gpus_per_socket", "gpus_per_task")
+
+
+class Needs(NamedTuple):
+    gpus: int = 0
+    cores: int = 0
 
 
 class _Queue:
@@ -171,3 +178,55 @@ def _cancel(job: Any, local: bool) -> None:
                 process.kill()
         else:
             job.cancel(check=False)
+
+
+def needs_of(point: Point) -> Needs:
+    """Of the point or its baseline, whichever has more. One rank gets what the user asked for."""
+    gpus = cores = 0
+    for one in filter(None, (point, point.baseline)):
+        device, ranks = one.config["device"], rank_count(one.config)
+        if ranks > 1:
+            gpus = max(gpus, device["index"] + ranks if one.device_kind.own_memory else 0)
+            cores = max(cores, ranks * (device["threads"] or 1))
+    return Needs(gpus, cores)
+
+
+def with_needs(launcher: Mapping[str, Any], needs: Needs) -> dict[str, Any]:
+    """The launcher's settings, raised to the needs. A GPU's type, and a larger number, are kept."""
+    own, extra = dict(launcher), dict(launcher.get("additional_parameters") or {})
+    own["additional_parameters"] = extra
+    given = {
+        str(key).replace("-", "_"): (settings, key)
+        for settings in (own, extra)
+        for key, value in settings.items()
+        if value
+    }
+    if needs.cores and "cpus_per_gpu" not in given:
+        settings, key = given.get("cpus_per_task", (own, "cpus_per_task"))
+        settings[key] = max(int(settings.get(key) or 0), needs.cores)
+    if not needs.gpus:
+        return own
+    has_asked = False
+    for name in given.keys() & GPU_COUNTS:
+        settings, key = given[name]
+        value, has_asked = settings[key], True
+        settings[key] = max(value, needs.gpus) if isinstance(value, int) else _raised(value, needs)
+    if "gres" in given:
+        settings, key = given["gres"]
+        entries = str(settings[key]).split(",")
+        has_asked = has_asked or any(map(is_gpu_resource, entries))
+        settings[key] = ",".join(_raised(e, needs) if is_gpu_resource(e) else e for e in entries)
+    return own if has_asked else own | {"gpus_per_node": needs.gpus}
+
+
+def is_gpu_resource(entry: str) -> bool:
+    """For an entry of `gres`, such as gpu:a100:2."""
+    return entry.partition(":")[0] == "gpu"
+
+
+def _raised(request: str, needs: Needs) -> str:
+    """A request ends in its number, or has none and means one."""
+    *kind, last = request.split(":")
+    if not re.fullmatch(r"[0-9]+", last):
+        return f"{request}:{needs.gpus}"
+    return ":".join([*kind, str(max(int(last), needs.gpus))])

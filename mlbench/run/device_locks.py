@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mlbench.config import rank_count, variables
-from mlbench.point import Point
+from mlbench.core.config import rank_count, variables
+from mlbench.core.point import Point
 from mlbench.run.progress import Progress
 
 

@@ -11,14 +11,13 @@ from typing import Any
 
 import psutil
 
-from mlbench.device_kinds import KINDS
-from mlbench.engine.processes import ForkServer
-from mlbench.errors import UserError
-from mlbench.point import Point
-from mlbench.protocol import Failure
-from mlbench.records.folder import Folder
-from mlbench.run.machines import Machines
-from mlbench.run.preflight import describe_machine
+from mlbench.core.device_kinds import KINDS
+from mlbench.core.errors import UserError
+from mlbench.core.point import Point
+from mlbench.core.protocol import Failure
+from mlbench.launch.server import ForkServer
+from mlbench.results.folder import Folder
+from mlbench.run.preflight import Machines, describe_machine
 from mlbench.run.progress import Progress
 from mlbench.run.recorder import Recorder
 from mlbench.run.resume import Saved

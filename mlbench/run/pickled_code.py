@@ -12,8 +12,8 @@ from typing import Any
 
 import cloudpickle
 
-from mlbench.errors import UserError
-from mlbench.point import Code
+from mlbench.core.errors import UserError
+from mlbench.core.point import Code
 from mlbench.run.format1_digest import format1_digest
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)

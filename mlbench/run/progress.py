@@ -1,6 +1,6 @@
 """How a running sweep tells its caller what it is doing."""
 
-from mlbench.records.schema import Record
+from mlbench.results.schema import Record
 
 
 class Progress:

@@ -1,25 +1,34 @@
 """Measuring planned points into a folder, so that whatever happens each has a record."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from mlbench.analysis import comparison
+from mlbench.core.config import select
+from mlbench.core.point import Point
+from mlbench.core.protocol import Failure
 from mlbench.engine.capacity import Capacity
-from mlbench.engine.environment import describe_environment
 from mlbench.engine.measurement import Measurement
-from mlbench.engine.processes import ForkServer
 from mlbench.engine.schedule import Scheduler
-from mlbench.engine.sources import SourceWatch
-from mlbench.engine.starting import Starter
-from mlbench.point import Point
-from mlbench.protocol import Failure
-from mlbench.records.folder import Folder
-from mlbench.records.schema import Environment, MeasuredRecord, Record, Timing
-from mlbench.run import resume
-from mlbench.run.machines import Machines
+from mlbench.engine.starting import SourceWatch, Starter
+from mlbench.launch.host import describe_environment
+from mlbench.launch.server import ForkServer
+from mlbench.results import advice, comparison, schema, stats
+from mlbench.results.folder import Folder
+from mlbench.results.schema import (
+    POWER_CAP,
+    Advice,
+    Baseline,
+    Environment,
+    MeasuredRecord,
+    Record,
+    SweepInfo,
+    Timing,
+)
+from mlbench.run import resume, revisions
+from mlbench.run.preflight import Machines
 from mlbench.run.progress import Progress
-from mlbench.run.recording import make_record
 
 NOT_MEASURED = "the sweep stopped before this point was measured"
 
@@ -141,3 +150,136 @@ def _so_far(timing: Timing) -> str:
     if step := comparison.mean_step(timing):
         reason += f", at about {step.value:.3g} ms a step"
     return reason
+
+
+def shared_fields(
+    measurement: Measurement, sweep: SweepInfo, environment: Environment
+) -> dict[str, Any]:
+    """What every kind of record has, apart from its outcome."""
+    point, findings = measurement.point, measurement.findings
+    notes = list(point.notes)
+    if findings:
+        notes += [*findings.probe.notes, *device_notes(measurement)]
+        environment = replace(environment, threads=findings.probe.threads, tf32=findings.probe.tf32)
+    if commit := select(point.config, "env.commit"):
+        environment = replace(environment, git_commit=commit, git_dirty=False)
+    baseline_imports = measurement.baseline.imports if measurement.baseline else {}
+    return {
+        "id": point.id,
+        "index": point.index,
+        "sweep": sweep,
+        "labels": point.labels,
+        "config": point.config,
+        "source": point.code.digest,
+        "source_data": point.code.data_digest,
+        "imports": baseline_imports | point.code.imports | measurement.imports,
+        "environment": environment,
+        "notes": notes,
+        "baseline": _baseline(measurement),
+        "timing": measurement.timing,
+    }
+
+
+def make_record(measurement: Measurement, sweep: SweepInfo, environment: Environment) -> Record:
+    shared = shared_fields(measurement, sweep, environment)
+    if failure := measurement.failure:
+        return Record(
+            status=failure.status,
+            reason=failure.reason,
+            traceback=failure.traceback,
+            oom=failure.oom,
+            **shared,
+        )
+    record = _measured(measurement, shared)
+    record.warnings += revisions.warnings(measurement)
+    if measurement.earlier:
+        _add_earlier_sets(record, measurement, measurement.earlier)
+    try:
+        record.warnings += advice.advise(record)
+    except Exception as error:  # a bug in a warning must not cost the timings
+        text = f"mlbench could not work out its warnings: {type(error).__name__}: {error}"
+        record.warnings.append(Advice("internal", text))
+    return record
+
+
+def _baseline(measurement: Measurement) -> Baseline | None:
+    point, measured = measurement.point.baseline, measurement.baseline
+    if point is None:
+        return None
+    entry = Baseline(id=point.id, labels=point.labels, commit=select(point.config, "env.commit"))
+    if measured and measured.failure:
+        entry.reason = f"{measured.failure.status}: {measured.failure.reason}"
+    elif measured:
+        entry.counts = measured.probed.probe.counts
+        entry.peak_bytes = measured.probed.probe.peak_bytes
+        entry.untracked_bytes = measured.untracked_bytes
+        entry.timing = measurement.baseline_timing
+    return entry
+
+
+def _measured(measurement: Measurement, shared: dict[str, Any]) -> MeasuredRecord:
+    findings = measurement.probed
+    probe, device = findings.probe, findings.probe.device_memory
+    warnings = [*measurement.precision_warnings, *measurement.warnings]
+    return MeasuredRecord(
+        status="ok",
+        warnings=[Advice("workload", text) for text in warnings],
+        counts=probe.counts,
+        facts=measurement.facts.values,
+        drift=measurement.drift.values,
+        reasons=measurement.facts.reasons | measurement.drift.reasons,
+        other_task=measurement.other_task,
+        column_styles=probe.column_styles,
+        parameters=probe.parameters,
+        flops=findings.flops,
+        profile=findings.profile,
+        memory=schema.Memory(
+            peak_bytes=probe.peak_bytes,
+            startup_peak_bytes=probe.startup_peak_bytes,
+            growth_bytes=probe.growth_bytes,
+            method=probe.memory_method,
+            process_bytes=findings.process_bytes,
+            process_method="resident memory added by the worker and its children, as polled",
+            untracked_bytes=measurement.untracked_bytes,
+            reserved_bytes=device.reserved if device else None,
+            reserved_method="the allocator's pool" if device else "a CPU has no pool",
+        ),
+        startup=schema.Startup(
+            build_s=probe.build_s,
+            first_step_ms=probe.first_step_ms,
+            compile_s=probe.compile_s,
+            compile_cache=None if probe.compile_s is None else "cold",
+            probe_steps_ms=probe.steps_ms,
+        ),
+        interval=schema.Interval(stats.LEVEL, "a set of fresh processes"),
+        time_spent=replace(measurement.time_spent),
+        **shared,
+    )
+
+
+def _add_earlier_sets(
+    record: MeasuredRecord, measurement: Measurement, earlier: MeasuredRecord
+) -> None:
+    record.timing = measurement.with_earlier(record.timing)
+    if record.baseline and record.baseline.timing:
+        record.baseline.timing = measurement.baseline_with_earlier(record.baseline.timing)
+    before, now = asdict(earlier.time_spent or schema.TimeSpent()), asdict(measurement.time_spent)
+    record.time_spent = schema.TimeSpent(**{name: before[name] + now[name] for name in now})
+
+
+def device_notes(measurement: Measurement) -> Iterator[str]:
+    own, baseline = _attention(measurement), _attention(measurement.baseline)
+    if own and baseline and own != baseline:
+        yield (
+            f"torch chose {own} here and {baseline} for the baseline, "
+            "so part of the difference is that of the kernel"
+        )
+    sets = measurement.timing.sets if measurement.timing else []
+    if any(POWER_CAP in (one.gpu.throttled or []) for one in sets if one.gpu):
+        yield "the GPU reached its power limit, as a busy one does, so times depend on that limit"
+
+
+def _attention(measurement: Measurement | None) -> str:
+    if measurement is None or measurement.findings is None:
+        return ""
+    return " with ".join(measurement.findings.flops.attention)

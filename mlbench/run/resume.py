@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from mlbench.config import environment_key, select
+from mlbench.core.config import environment_key, select
+from mlbench.core.errors import UserError
+from mlbench.core.point import Point, hub_commit
+from mlbench.core.protocol import SourceFile
 from mlbench.engine.capacity import asked_cap
-from mlbench.errors import UserError
-from mlbench.point import Point, hub_commit
-from mlbench.protocol import SourceFile
-from mlbench.records.folder import Folder
-from mlbench.records.schema import ANSWERS, Baseline, Environment, MeasuredRecord, Record
+from mlbench.results.folder import Folder
+from mlbench.results.schema import ANSWERS, Baseline, Environment, MeasuredRecord, Record
 from mlbench.run.revisions import is_of_a_commit, refuse_moved_revisions
 
 Saved = Mapping[str, Record]  # by id

@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from mlbench.config import Config, select
+from mlbench.core.config import Config, select
+from mlbench.core.errors import UserError
+from mlbench.core.point import Code, Point
+from mlbench.core.protocol import Side, SourceFile
 from mlbench.engine.measurement import Measurement
-from mlbench.engine.revisions import git
-from mlbench.engine.revisions.copies import words_of
-from mlbench.errors import UserError
-from mlbench.point import Code, Point
-from mlbench.protocol import Side, SourceFile
-from mlbench.records.schema import ANSWERS, Advice, Record
+from mlbench.launch import git
+from mlbench.launch.revisions import words_of
+from mlbench.results.schema import ANSWERS, Advice, Record
 
 WORKTREE = "worktree"
 _OF_A_COMMIT = re.compile(r"[0-9a-f]{40,64}:")

@@ -5,22 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlbench.analysis import advice
-from mlbench.analysis.results import Result, read_folder
-from mlbench.config import select
-from mlbench.engine.processes import ForkServer
-from mlbench.errors import UserError
+from mlbench.core.config import select
+from mlbench.core.errors import UserError
+from mlbench.core.point import Point
+from mlbench.core.protocol import Machine
+from mlbench.launch.server import ForkServer
 from mlbench.plan.grid import Grid
 from mlbench.plan.points import Planner
-from mlbench.point import Point
-from mlbench.protocol import Machine
-from mlbench.records.folder import Folder, open_folder
-from mlbench.records.hydra_files import write_hydra_files
-from mlbench.records.schema import ANSWERS
+from mlbench.results import advice
+from mlbench.results.folder import Folder, open_folder, write_hydra_files
+from mlbench.results.rows import Result, read_folder
+from mlbench.results.schema import ANSWERS
 from mlbench.run import cluster, resume
 from mlbench.run.device_locks import device_locks
-from mlbench.run.machines import Machines
-from mlbench.run.preflight import Preflight, best_device, describe_machine, why_unusable
+from mlbench.run.preflight import Machines, Preflight, best_device, describe_machine, why_unusable
 from mlbench.run.progress import Progress
 from mlbench.run.recorder import Recorder
 

@@ -11,15 +11,15 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from mlbench import protocol, torch_private
-from mlbench.worker import classes, cuda, sides
+from mlbench.core import protocol
+from mlbench.worker import cuda, setup, sides, torch_private
+from mlbench.worker.devices import describe_machine, list_packages
 from mlbench.worker.estimate import predict
 from mlbench.worker.failures import failure_from
 from mlbench.worker.imports import ImportLog
 from mlbench.worker.instance import Instance
-from mlbench.worker.machine import describe_machine, list_packages
-from mlbench.worker.preloading import preload
 from mlbench.worker.probe import run_probe
+from mlbench.worker.server import preload
 from mlbench.worker.setup import Setup, configure, configure_rank, find_device
 
 torch_private.import_compiler()  # once in the server, and not in each worker's timed build
@@ -73,9 +73,9 @@ class Responder:
             case protocol.ListPackages():
                 return list_packages()
             case protocol.DescribeClass(config, pickled):
-                return classes.describe_class(classes.workload_class(config, pickled))
+                return setup.describe_class(setup.workload_class(config, pickled))
             case protocol.Preflight(config, pickled):
-                return classes.preflight(classes.workload_class(config, pickled), config)
+                return setup.preflight(setup.workload_class(config, pickled), config)
             case protocol.FindDevice(config, cache):
                 return find_device(config, cache)
             case protocol.Predict(config, pickled, cache):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch.profiler import ProfilerActivity
 
-from mlbench.protocol import Card, DeviceMemory
+from mlbench.core.protocol import Card, DeviceMemory
 from mlbench.worker.devices import Device, Usage
 
 _AMPERE = 8  # the first compute capability with hardware for bf16 and TF32

@@ -1,7 +1,10 @@
 """What a worker asks of a device, and how the CPU answers: waiting, time marks and memory."""
 
 import gc
+import importlib.metadata
 import pkgutil
+import platform
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,10 +15,12 @@ from typing import Any, ClassVar
 import torch
 from torch.profiler import ProfilerActivity
 
-from mlbench.device_kinds import kind_named
-from mlbench.protocol import Card, DeviceMemory
-from mlbench.torch_private import has_real_storage, is_fake, record_operators
+from mlbench import __version__
+from mlbench.core.device_kinds import KINDS, kind_named
+from mlbench.core.protocol import Card, DeviceMemory, Machine
+from mlbench.worker import torch_private
 from mlbench.worker.gloo_frees import frees_on_this_thread
+from mlbench.worker.torch_private import has_real_storage, is_fake, record_operators
 
 _EVENT_BYTES = 1024  # that the profiler takes to record one allocation
 
@@ -170,3 +175,43 @@ def _reachable_bytes() -> int:
         total += max(0, start + size - max(start, end))
         end = max(end, start + size)
     return total
+
+
+def describe_machine() -> Machine:
+    packages = {"mlbench": __version__} | {n: _version(n) for n in ("torch", "transformers")}
+    counts = {name: device_class(name).count() for name in KINDS}
+    cards, start_errors = {}, {}
+    for name in (name for name, kind in KINDS.items() if kind.own_memory):
+        try:
+            cards[name] = device_class(name).cards()
+        except RuntimeError as error:  # cards are counted without the driver, but not described
+            counts[name], cards[name] = 0, []
+            start_errors[name] = " ".join(str(error).split()).partition(". ")[0]
+    return Machine(
+        versions={"python": platform.python_version(), **packages, "cuda": torch.version.cuda},
+        device_counts=counts,
+        cards=cards,
+        cpu_has={dtype: torch_private.cpu_has(dtype) for dtype in ("bf16", "fp16")},
+        start_errors=start_errors,
+    )
+
+
+def list_packages() -> dict[str, dict[str, str]]:
+    by_module = importlib.metadata.packages_distributions()
+    versions = {name: _version(name) for names in by_module.values() for name in names if name}
+    return {
+        module: {_normalized(name): version for name in names if (version := versions.get(name))}
+        for module, names in by_module.items()
+    }
+
+
+def _normalized(package: str) -> str:
+    """Releases of one package spell its name differently."""
+    return re.sub(r"[-_.]+", "-", package).lower()
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

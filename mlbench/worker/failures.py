@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from mlbench.errors import Skip, Unpredictable, UserError
-from mlbench.protocol import Failure
-from mlbench.worker.json_values import text
+from mlbench.core.errors import Skip, Unpredictable, UserError
+from mlbench.core.protocol import Failure
+from mlbench.worker.hooks import text
 
 # CPU and MPS raise a plain RuntimeError, and so do some CUDA libraries.
 _HOST_IS_FULL = (

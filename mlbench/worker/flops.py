@@ -4,19 +4,20 @@ A multiply-add counts as two. Attention counts in full, causal or not, and its b
 includes recomputing the scores. Element-wise work and norms are left out, as is usual.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from mlbench import torch_private as private
-from mlbench.protocol import Flops
-from mlbench.torch_private import HigherOrderOperator, TorchDispatchMode
-from mlbench.worker import product_flops, recurrent_flops
-from mlbench.worker.triton_launches import triton_launches
+from mlbench.core.protocol import Flops
+from mlbench.worker import flop_formulas
+from mlbench.worker import torch_private as private
+from mlbench.worker.torch_private import HigherOrderOperator, TorchDispatchMode
 
-_FORMULAS = product_flops.FORMULAS | recurrent_flops.FORMULAS
+_FORMULAS = flop_formulas.FORMULAS
 
 # An operator of torch's with one of these words in its name has products inside.
 _PRODUCT_WORDS = (
@@ -113,3 +114,26 @@ def count_flops(step: Callable[[], object], steps: int = 1) -> Flops:
     else:
         return Flops(float(counter.total / steps), attention=sorted(counter.attention))
     return Flops(None, reason, attention=sorted(counter.attention))
+
+
+@contextmanager
+def triton_launches() -> Iterator[set[str]]:
+    """The packages whose kernels have run. Torch's own are counted as their operators."""
+    packages: set[str] = set()
+    jit = sys.modules.get("triton.runtime.jit")
+    if jit is None:  # the step has run before, so it would have imported Triton
+        yield packages
+        return
+    launch = jit.JITFunction.run
+
+    def noted_launch(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        package = kernel.fn.__module__.partition(".")[0]
+        if package != "torch":
+            packages.add(package)
+        return launch(kernel, *args, **kwargs)
+
+    jit.JITFunction.run = noted_launch
+    try:
+        yield packages
+    finally:
+        jit.JITFunction.run = launch

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from mlbench.torch_private import BROADCAST_COALESCED
+from mlbench.worker.torch_private import BROADCAST_COALESCED
 
 _PAUSE_S = 0.0002
 _MOST_PAUSES = 250

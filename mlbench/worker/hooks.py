@@ -1,16 +1,16 @@
 """Reading a workload's optional members, which `contract.FullWorkload` lists."""
 
 import inspect
+import math
 from collections.abc import KeysView, Mapping
 from typing import Any
 
 from torch import nn
 
-from mlbench.contract import ColumnStyle, Workload
-from mlbench.errors import UserError
-from mlbench.protocol import Columns
+from mlbench.core.contract import ColumnStyle, Workload
+from mlbench.core.errors import UserError
+from mlbench.core.protocol import Columns
 from mlbench.worker.drift import default_drift, on_cpu
-from mlbench.worker.json_values import plain, text
 
 
 class Hooks:
@@ -142,3 +142,21 @@ def _is_positive(value: Any) -> bool:
 
 def _is_step_count(value: Any) -> bool:
     return type(value) is int and value >= 1
+
+
+def plain(value: Any) -> Any:
+    """Tensors and arrays become lists, NaN and infinity None, and unknown objects text."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {text(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [plain(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return value if value is None or type(value) in (int, bool) else text(value)
+
+
+def text(value: object) -> str:
+    """`str(value)`, with what UTF-8 cannot hold escaped, as in an undecodable file name."""
+    return str(value).encode(errors="backslashreplace").decode()

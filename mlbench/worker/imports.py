@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import mlbench
-from mlbench.protocol import Imports, SourceFile
+from mlbench.core.protocol import Imports, SourceFile
 from mlbench.worker import sides
 
 _MLBENCH = os.path.dirname(mlbench.__file__) + os.sep

@@ -6,18 +6,16 @@ from collections.abc import Callable
 
 import torch
 
-from mlbench.lazy_results import refuse_lazy
-from mlbench.outputs import numbers_in
-from mlbench.protocol import Columns, Facts, Flops, Operator, Periodic, Slice, Warmup
-from mlbench.torch_private import compiled_graphs
+from mlbench.core.contract import refuse_lazy
+from mlbench.core.protocol import Columns, Facts, Flops, Operator, Periodic, Slice, Warmup
+from mlbench.worker.drift import numbers_in
 from mlbench.worker.flops import count_flops
 from mlbench.worker.helpers import BacklogWatch, core_waits_s
 from mlbench.worker.hooks import Hooks
-from mlbench.worker.precision_label import ProductWatch
-from mlbench.worker.seeding import seed
-from mlbench.worker.setup import Setup, build_workload
-from mlbench.worker.timing import Timer
-from mlbench.worker.trace import trace
+from mlbench.worker.precision import ProductWatch
+from mlbench.worker.setup import Setup, build_workload, seed
+from mlbench.worker.timing import Timer, trace
+from mlbench.worker.torch_private import compiled_graphs
 
 
 class Instance:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from mlbench.protocol import DeviceMemory
+from mlbench.core.protocol import DeviceMemory
 from mlbench.worker.devices import Device, Usage
 
 # MPSAllocator.h, kXLargeHeap: a tensor of 10 to 512 MiB opens a heap of this size, and all of it

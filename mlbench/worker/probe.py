@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import torch
 
-from mlbench import torch_private
-from mlbench.device_kinds import HOST, KINDS
-from mlbench.errors import UserError
-from mlbench.protocol import Probe, Slice
+from mlbench.core.device_kinds import HOST, KINDS
+from mlbench.core.errors import UserError
+from mlbench.core.protocol import Probe, Slice
+from mlbench.worker import torch_private
 from mlbench.worker.devices import Device, device_class, live_tensors
 from mlbench.worker.helpers import HelperWatch
 from mlbench.worker.instance import Instance
-from mlbench.worker.precision_label import enforce
+from mlbench.worker.precision import enforce
 from mlbench.worker.ranks import collectives_so_far
 from mlbench.worker.setup import Setup, tf32_in_use
 from mlbench.worker.weights import count_weights

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mlbench import torch_private
-from mlbench.config import Config
-from mlbench.device_kinds import kind_named
-from mlbench.errors import Skip
-from mlbench.protocol import GROUP_VARIABLE, STACK_SIGNAL, Rank
+from mlbench.core.config import Config
+from mlbench.core.device_kinds import kind_named
+from mlbench.core.errors import Skip
+from mlbench.core.protocol import GROUP_VARIABLE, STACK_SIGNAL, Rank
+from mlbench.worker import torch_private
 
 # A group waits while others take their turns, and the parent keeps the only clock that counts.
 _NO_TIMEOUT = timedelta(days=7)

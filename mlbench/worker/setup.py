@@ -1,24 +1,34 @@
-"""Setting a worker up for one point, and building that point's workload."""
+"""Finding a point's class, setting a worker up for it, and building its workload."""
 
+import base64
+import contextlib
+import functools
+import importlib
 import inspect
 import os
+import pickle
+import random
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from mlbench.config import Config, arguments, has_own_setup, has_process_group
-from mlbench.contract import Workload
-from mlbench.optim.factory import OptimizerFactory
-from mlbench.precision import Precision
-from mlbench.protocol import Rank
-from mlbench.worker import ranks
-from mlbench.worker.classes import workload_class
+from mlbench.core.config import Config, arguments, has_own_setup, has_process_group
+from mlbench.core.contract import Workload
+from mlbench.core.errors import UserError
+from mlbench.core.locate import locate
+from mlbench.core.protocol import ClassInfo, Rank
+from mlbench.worker import hooks, ranks
 from mlbench.worker.cuda import Cuda, hide_cards
 from mlbench.worker.devices import Device, open_device
-from mlbench.worker.instantiate import instantiate, is_target
-from mlbench.worker.seeding import seed
+from mlbench.worker.imports import file_digest, is_inside_mlbench
+from mlbench.worker.optimizer import OptimizerFactory
+from mlbench.worker.precision import Precision
+
+_DIRECTIVES = ("_target_", "_partial_", "_recursive_", "_convert_")
 
 
 @dataclass(frozen=True)
@@ -115,3 +125,104 @@ def build_workload(setup: Setup) -> Workload:
 
 def _as_argument(value: Any) -> Any:
     return instantiate(value) if is_target(value) else value
+
+
+def is_target(node: Any) -> bool:
+    return isinstance(node, dict) and "_target_" in node
+
+
+def instantiate(node: Any, recursive: bool = True) -> Any:
+    """The node, with each dict that has a `_target_` replaced by what calling that returns."""
+    if isinstance(node, list):
+        return [instantiate(item, recursive) for item in node]
+    if not isinstance(node, dict):
+        return node
+    recursive = _flag(node, "_recursive_", recursive)
+    if not is_target(node):
+        return {key: instantiate(value, recursive) for key, value in node.items()}
+    target = locate(str(node["_target_"]), "_target_")
+    keywords = {key: value for key, value in node.items() if key not in _DIRECTIVES}
+    if recursive:
+        keywords = instantiate(keywords)
+    positional = keywords.pop("_args_", [])
+    if not isinstance(positional, list):
+        raise UserError(f"_args_ of {node['_target_']} is {positional!r}. Give a list.")
+    if _flag(node, "_partial_", False):
+        return functools.partial(target, *positional, **keywords)
+    return target(*positional, **keywords)
+
+
+def _flag(node: dict[str, Any], key: str, default: bool) -> bool:
+    value = node.get(key, default)
+    if not isinstance(value, bool):
+        raise UserError(f"{key} is {value!r}. Give true or false.")
+    return value
+
+
+def seed(value: int) -> None:
+    random.seed(value)
+    torch.manual_seed(value)
+    # A worker does not need NumPy, but the user's code may import it after this.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("numpy.random").seed(value)
+
+
+def workload_class(config: Config, pickled: str | None) -> Any:
+    if pickled is not None:
+        return pickle.loads(base64.b64decode(pickled))
+    return locate(str(config["workload"]["_target_"]), "workload._target_")
+
+
+def describe_class(cls: Any) -> ClassInfo:
+    """The constructor's arguments, and a digest of the file that defines the class."""
+    if not callable(getattr(cls, "step", None)):
+        raise UserError(
+            f"{getattr(cls, '__name__', cls)} is not a class with a step() method. Add one, or "
+            "wrap a function that returns a module and a batch in mlbench.training or "
+            "mlbench.inference."
+        )
+    parameters = inspect.signature(cls).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    module = sys.modules.get(getattr(cls, "_built_from", cls).__module__)
+    file = getattr(module, "__file__", None)
+    return ClassInfo(
+        named=[p.name for p in named],
+        required=[p.name for p in named if p.default is p.empty],
+        takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
+        file_digest=file_digest(Path(file)) if file and not is_inside_mlbench(file) else None,
+    )
+
+
+def preflight(cls: Any, config: Config) -> dict[str, Any]:
+    """Refuse what can be seen without building. Returns sweep values that the class resolved."""
+    seed(config["seed"])
+    commit = None
+    if config["model"] is not None:
+        _validate_model(config["model"])
+        commit = _commit_of(config["model"])
+    if config["optimizer"] is not None:
+        OptimizerFactory(config["optimizer"]).validate()
+    injected = {
+        "model": config["model"],
+        "optimizer": config["optimizer"],
+        "compile": config["compile"],
+        "sweep": config["sweep"],
+    }
+    ranks = {"parallel": config.get("parallel")}
+    resolved = hooks.preflight(cls, ranks | arguments(config) | injected)
+    return resolved | ({"model.commit": commit} if commit else {})
+
+
+def _commit_of(model: dict[str, Any]) -> str | None:
+    """The builder of hub models says which commit a name and a revision stand for."""
+    builder = locate(str(model.get("_target_")), "model._target_")
+    return builder.resolve_commit(model) if hasattr(builder, "resolve_commit") else None
+
+
+def _validate_model(model: dict[str, Any]) -> None:
+    builder = locate(str(model.get("_target_")), "model._target_")
+    values = {key: value for key, value in model.items() if not key.startswith("_")}
+    try:
+        inspect.signature(builder).bind_partial(**values)
+    except TypeError as error:
+        raise UserError(f"The model {error}. Remove that key, or correct it.") from error

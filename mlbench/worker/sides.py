@@ -17,8 +17,8 @@ from typing import Any
 from urllib.parse import unquote, urlparse
 
 import mlbench
-from mlbench.errors import UserError
-from mlbench.protocol import Side
+from mlbench.core.errors import UserError
+from mlbench.core.protocol import Side
 
 _MLBENCH = Path(mlbench.__file__).resolve().parent
 _STANDARD_LIBRARY = Path(os.__file__).resolve().parent

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mlbench.protocol import Parameters
-from mlbench.torch_private import packed_class, packed_state, tree_leaves
+from mlbench.core.protocol import Parameters
 from mlbench.worker.devices import live_tensors
+from mlbench.worker.torch_private import packed_class, packed_state, tree_leaves
 
 
 class Weights(NamedTuple):

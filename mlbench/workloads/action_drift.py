@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 
 _ERRORS = ("joint_mae", "joint_max", "gripper_mismatch")
 

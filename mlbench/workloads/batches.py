@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from mlbench.errors import Unpredictable, UserError
-from mlbench.torch_private import writes_to
+from mlbench.core.errors import Unpredictable, UserError
+from mlbench.worker.torch_private import writes_to
 
 _FINGERPRINT_VALUES = 256
 

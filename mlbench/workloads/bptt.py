@@ -12,13 +12,13 @@ import transformers.models.gpt2.modeling_gpt2  # noqa: F401  (so that workers st
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from mlbench.contract import ColumnStyle
+from mlbench.core.contract import ColumnStyle
+from mlbench.core.errors import Skip, UserError
+from mlbench.core.phases import phase
 from mlbench.data.graphs import Graph, Vocabulary, make_batch, read_graphs, star
-from mlbench.errors import Skip, UserError
 from mlbench.models.coconut import Coconut, cache_keyword
 from mlbench.models.hf import config_of
-from mlbench.phases import phase
-from mlbench.precision import Precision
+from mlbench.worker.precision import Precision
 
 STAR_LENGTH = 20
 

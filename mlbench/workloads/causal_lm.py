@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
-from mlbench.errors import Skip, UserError
+from mlbench.core.errors import Skip, UserError
 from mlbench.models.hf import config_of
-from mlbench.optim.factory import OptimizerFactory
-from mlbench.precision import Precision
+from mlbench.worker.optimizer import OptimizerFactory
+from mlbench.worker.precision import Precision
 from mlbench.workloads.batches import check_accumulate
 from mlbench.workloads.parallel import ranks_for, seed_this_rank
 from mlbench.workloads.training_step import TrainingStep, compiled

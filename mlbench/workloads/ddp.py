@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mlbench.errors import Skip
+from mlbench.core.errors import Skip
 from mlbench.workloads.parallel import Caller, Ranks
 
 T = TypeVar("T")

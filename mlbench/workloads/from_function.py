@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from mlbench.errors import Skip, UserError
-from mlbench.lazy_results import refuse_lazy
-from mlbench.outputs import numbers_in
-from mlbench.phases import phase
-from mlbench.precision import Precision
+from mlbench.core.contract import refuse_lazy
+from mlbench.core.errors import Skip, UserError
+from mlbench.core.phases import phase
+from mlbench.worker.drift import numbers_in
+from mlbench.worker.precision import Precision
 from mlbench.workloads.batches import fingerprint, map_tensors, samples_in, tensors_in
 from mlbench.workloads.parallel import ranks_for, seed_this_rank
 from mlbench.workloads.samples import Samples, find_samples

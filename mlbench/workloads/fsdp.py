@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
-from mlbench.errors import Skip, UserError
-from mlbench.torch_private import is_view, tree_leaves, tree_map_only
+from mlbench.core.errors import Skip, UserError
+from mlbench.worker.torch_private import is_view, tree_leaves, tree_map_only
 from mlbench.workloads import gloo_collectives
 from mlbench.workloads.parallel import Caller, Ranks
 

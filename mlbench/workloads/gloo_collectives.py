@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mlbench.torch_private import storage_holders
+from mlbench.worker.torch_private import storage_holders
 
 _PATIENCE_S = 0.1
 

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from mlbench.phases import phase
-from mlbench.precision import Precision
+from mlbench.core.phases import phase
+from mlbench.worker.precision import Precision
 
 
 class Repeated:

@@ -14,12 +14,12 @@ from transformers import (
     StoppingCriteriaList,
 )
 
-from mlbench.contract import SHAPE_CHANGED, ColumnStyle
-from mlbench.errors import Skip, UserError
+from mlbench.core.contract import SHAPE_CHANGED, ColumnStyle
+from mlbench.core.errors import Skip, UserError
+from mlbench.core.phases import stream
 from mlbench.models.hf import config_of, origin_of
 from mlbench.models.hf_tokenizer import tokenize
-from mlbench.phases import stream
-from mlbench.precision import Precision
+from mlbench.worker.precision import Precision
 from mlbench.workloads import generation_cache, prompts
 from mlbench.workloads.causal_lm import set_attention
 from mlbench.workloads.token_drift import Transcript, compare

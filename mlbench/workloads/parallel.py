@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mlbench.errors import Skip, UserError
+from mlbench.core.errors import Skip, UserError
 
 T = TypeVar("T")
 

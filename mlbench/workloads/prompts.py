@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 
 RANDOM_LENGTH = 128  # tokens, where neither a length nor a text is given
 

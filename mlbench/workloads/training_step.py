@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from mlbench.contract import ColumnStyle
-from mlbench.errors import Skip, UserError
-from mlbench.optim.factory import OptimizerFactory
-from mlbench.phases import phase
-from mlbench.precision import Precision
-from mlbench.torch_private import foreach_div_
+from mlbench.core.contract import ColumnStyle
+from mlbench.core.errors import Skip, UserError
+from mlbench.core.phases import phase
+from mlbench.worker.optimizer import OptimizerFactory
+from mlbench.worker.precision import Precision
+from mlbench.worker.torch_private import foreach_div_
 from mlbench.workloads.batches import samples_in, split, tensors_in
 from mlbench.workloads.parallel import Alone, is_in_group
 

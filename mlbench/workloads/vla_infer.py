@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mlbench.contract import ColumnStyle
-from mlbench.errors import UserError
+from mlbench.core.contract import ColumnStyle
+from mlbench.core.errors import UserError
+from mlbench.core.phases import phase
 from mlbench.models.smolvla.network import Inputs, denoise
 from mlbench.models.smolvla.policy import SmolVLA, check_weights, step_count
 from mlbench.models.smolvla.presets import FULL, TINY
 from mlbench.models.smolvla.source import open_source
-from mlbench.phases import phase
-from mlbench.precision import DTYPES, Precision
+from mlbench.worker.precision import DTYPES, Precision
 from mlbench.workloads.action_drift import ActionDrift
 from mlbench.workloads.training_step import compiled
 from mlbench.workloads.vla_observations import Observations

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from mlbench.core.errors import UserError
 from mlbench.data.lerobot import Dataset
-from mlbench.errors import UserError
 from mlbench.models.smolvla.config import STATE
 from mlbench.models.smolvla.files import Snapshot
 from mlbench.models.smolvla.network import Inputs

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
+from mlbench.core.phases import phase
 from mlbench.models.tinyvla.backbone import optional_kernels
 from mlbench.models.tinyvla.config import Config
 from mlbench.models.tinyvla.expert import flow_loss
 from mlbench.models.tinyvla.model import EMBODIMENTS, TinyVLA
-from mlbench.optim.factory import OptimizerFactory
-from mlbench.phases import phase
-from mlbench.precision import Precision
+from mlbench.worker.optimizer import OptimizerFactory
+from mlbench.worker.precision import Precision
 from mlbench.workloads.batches import check_accumulate, map_tensors
 from mlbench.workloads.parallel import ranks_for, seed_this_rank
 from mlbench.workloads.training_step import TrainingStep, compiled

@@ -11,7 +11,7 @@ from typing import Any
 from calibration.methods import measured
 from calibration.summary import Target
 from calibration.trivial import Millisecond
-from mlbench.engine.processes import ForkServer
+from mlbench.launch.server import ForkServer
 
 
 def measure(server: ForkServer) -> list[Target]:

@@ -11,11 +11,11 @@ from scipy.special import stdtrit
 from torch.utils.benchmark import Timer
 
 from calibration.cases import Case, Pair
-from mlbench.analysis import stats
-from mlbench.analysis.results import Result
-from mlbench.engine.processes import ForkServer
+from mlbench.launch.server import ForkServer
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Request
+from mlbench.results import stats
+from mlbench.results.rows import Result
 from mlbench.run.progress import Progress
 from mlbench.run.sweep import run_sweep
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from mlbench.models.hf import causal_lm
-from mlbench.precision import Precision
+from mlbench.worker.precision import Precision
 from mlbench.workloads.bptt import BPTT
 from mlbench.workloads.known import Repeated
 

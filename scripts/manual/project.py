@@ -8,13 +8,13 @@ from pathlib import Path
 from manual.small import BRIEFLY
 
 ROOT = Path(__file__).resolve().parents[2]
-_CHECKPOINT, _DATASET = "tests/data/smolvla_tiny", "tests/data/lerobot/coded_v30"
+_CHECKPOINT, _DATASET = "tests/fixtures/smolvla_tiny", "tests/fixtures/lerobot/coded_v30"
 _COPIES = {
     "README.md": "README.md",
     "examples": "examples",
     "train.py": "examples/scripts/plain.py",
     "step_class.py": "examples/step_class.py",
-    "graphs.json": "tests/data/coconut_tiny/graphs.json",
+    "graphs.json": "tests/fixtures/coconut_tiny/graphs.json",
     "pretrained_model": _CHECKPOINT,
     "SRC": _CHECKPOINT,
     "recordings": _DATASET,

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mlbench.core.errors import UserError
 from mlbench.data.lerobot.rows import Rows
 from mlbench.data.lerobot.video import Video
-from mlbench.errors import UserError
 
 Note = Callable[[str], None]
 ADVICE = "Repair meta/episodes or use another episode"

@@ -8,8 +8,8 @@ import av
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mlbench.core.errors import UserError
 from mlbench.data.unusable_files import why_unusable
-from mlbench.errors import UserError
 
 UNFINISHED = (
     "The file is cut short or damaged: the recording ended without being finalised, "

@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlbench.core.errors import UserError
 from mlbench.data.lerobot.files import parquet, reading
 from mlbench.data.shallow_json import TooDeep, parse_json
-from mlbench.errors import UserError
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 NOT_JSON = "It is not valid JSON: repair it or copy it again"

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mlbench.core.errors import UserError
 from mlbench.data.lerobot.files import parquet
-from mlbench.errors import UserError
 
 INDEX_COLUMNS = ("episode_index", "frame_index", "timestamp", "task_index")
 

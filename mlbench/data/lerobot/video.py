@@ -6,8 +6,8 @@ from pathlib import Path
 import av
 import numpy as np
 
+from mlbench.core.errors import UserError
 from mlbench.data.lerobot.files import UNFINISHED, reading
-from mlbench.errors import UserError
 
 
 class Video:

@@ -8,7 +8,7 @@ import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError
 from transformers import AutoTokenizer, SmolVLMConfig
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.smolvla.files import CONFIG, read_json
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")

@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.smolvla import files
-from mlbench.precision import DTYPES
+from mlbench.worker.precision import DTYPES
 
 SUMMARY_FILE = "cast.json"
 TARGETS = ("fp16", "bf16")

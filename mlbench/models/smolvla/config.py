@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.smolvla.files import read_json
 
 STATE = "observation.state"

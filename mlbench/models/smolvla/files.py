@@ -7,9 +7,9 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from mlbench.core.errors import UserError
 from mlbench.data.shallow_json import parse_json
 from mlbench.data.unusable_files import why_unusable
-from mlbench.errors import UserError
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from transformers import SmolVLMConfig
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.smolvla.config import Config
 from mlbench.models.smolvla.layers import Layer, Linear, Pair, RMSNorm, rope_at
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 
 EPS = 1e-8
 STATISTICS = {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.smolvla.network import Network, denoise
 from mlbench.models.smolvla.presets import FULL, TINY
 from mlbench.models.smolvla.source import Source, open_source

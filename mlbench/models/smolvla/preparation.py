@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import SmolVLMConfig
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.smolvla.config import ACTION, STATE, Config
 from mlbench.models.smolvla.network import Inputs
 from mlbench.models.smolvla.processors import Processors

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.smolvla.config import ACTION, STATE, Config
 from mlbench.models.smolvla.files import WEIGHTS, open_tensors, plain_key, read_json
 from mlbench.models.smolvla.normalizer import EPS, Normalizer, find_normalizer

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from transformers import SmolVLMConfig
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.smolvla import backbone as backbones
 from mlbench.models.smolvla.config import ACTION, STATE, Config
 from mlbench.models.smolvla.files import CONFIG, WEIGHTS, Snapshot, find_checkpoint

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.smolvla.files import STATISTICS_PREFIXES, open_tensors, plain_key
 from mlbench.models.smolvla.layers import Attention
 from mlbench.models.smolvla.network import Network

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import Qwen3_5Config, Qwen3_5Model
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.hf_source import locate, too_deep
 
 DISTINCT_TOKENS = 4096

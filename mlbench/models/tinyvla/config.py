@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import Qwen3_5Config
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 from mlbench.models.hf_source import read_config
 
 # Backbones that need no download. transformers' own defaults are those of a much larger Qwen3.5.

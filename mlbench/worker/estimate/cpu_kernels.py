@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlbench import torch_private as private
+from mlbench.worker import torch_private as private
 from mlbench.worker.estimate.hollow import Kernels
 from mlbench.worker.estimate.operators import tensors_among, traits_of
 from mlbench.worker.estimate.refusal import refuse

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mlbench import torch_private as private
+from mlbench.worker import torch_private as private
 from mlbench.worker.estimate.allocators import round_up
 from mlbench.worker.estimate.hollow import Kernels
 from mlbench.worker.estimate.ledger import Ledger

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlbench import torch_private as private
+from mlbench.worker import torch_private as private
 from mlbench.worker.estimate.ledger import Entry, Ledger
 from mlbench.worker.estimate.operators import Traits, tensors_among, traits_of
 from mlbench.worker.estimate.refusal import needs_values, refuse

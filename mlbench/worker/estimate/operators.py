@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mlbench import torch_private as private
+from mlbench.worker import torch_private as private
 
 _VIEWS_IN_SECRET = (private.UNSAFE_VIEW, "unsafe_split", "unsafe_split_with_sizes")
 

@@ -15,10 +15,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from mlbench.config import Config, has_own_setup
-from mlbench.errors import Skip, Unpredictable, UserError
-from mlbench.protocol import Flops, Prediction, Slice
-from mlbench.torch_private import tree_leaves
+from mlbench.core.config import Config, has_own_setup
+from mlbench.core.errors import Skip, Unpredictable, UserError
+from mlbench.core.protocol import Flops, Prediction, Slice
 from mlbench.worker.cuda import hide_cards
 from mlbench.worker.devices import Cpu
 from mlbench.worker.estimate.allocators import Allocator, CachingAllocator
@@ -33,9 +32,10 @@ from mlbench.worker.estimate.refusal import refuse
 from mlbench.worker.estimate.stand_ins import COMPILED, stand_ins
 from mlbench.worker.flops import count_flops
 from mlbench.worker.instance import Instance
-from mlbench.worker.precision_label import enforce
+from mlbench.worker.precision import enforce
 from mlbench.worker.probe import awaits_periodic
 from mlbench.worker.setup import Setup, setup_on
+from mlbench.worker.torch_private import tree_leaves
 from mlbench.worker.weights import count_weights
 
 _LEAST_GROWTH = 4096

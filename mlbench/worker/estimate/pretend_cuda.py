@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mlbench import torch_private as private
+from mlbench.worker import torch_private as private
 from mlbench.worker.estimate.hollow import HollowMode
 from mlbench.worker.estimate.operators import tensors_among
 from mlbench.worker.estimate.refusal import refuse

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import torch
 
-from mlbench.errors import Unpredictable
+from mlbench.core.errors import Unpredictable
 
 _PLUMBING = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _PACKAGE = Path(__file__).parents[2]

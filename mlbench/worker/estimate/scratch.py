@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mlbench import torch_private as private
+from mlbench.worker import torch_private as private
 from mlbench.worker.estimate.operators import tensors_among
 
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mlbench import torch_private as private
+from mlbench.worker import torch_private as private
 
 
 class Shape(NamedTuple):

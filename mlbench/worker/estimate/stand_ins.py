@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from mlbench import torch_private as private
+from mlbench.worker import torch_private as private
 from mlbench.worker.estimate.hollow import HollowMode
 from mlbench.worker.estimate.refusal import needs_values, refuse
 

@@ -9,8 +9,8 @@ import traceback
 from pathlib import Path
 
 import mlbench
-from mlbench.errors import Skip, UserError
-from mlbench.protocol import GROUP_VARIABLE
+from mlbench.core.errors import Skip, UserError
+from mlbench.core.protocol import GROUP_VARIABLE
 from mlbench.workloads.script.guard import StoppedWrite
 
 _NOT_THE_USERS = (

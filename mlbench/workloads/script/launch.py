@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from mlbench.errors import UserError
+from mlbench.core.errors import UserError
 
 _PYTHON = re.compile(r"python[\d.]*")
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from mlbench.torch_private import DataLoaderIterator, never_compile
+from mlbench.worker.torch_private import DataLoaderIterator, never_compile
 from mlbench.workloads.script.cycle import Cycle
 from mlbench.workloads.script.samples import SampleCount
 from mlbench.workloads.script.turns import OTHER, Turns

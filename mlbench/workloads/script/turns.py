@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from mlbench import phases
-from mlbench.device_kinds import KINDS
-from mlbench.errors import UserError
+from mlbench.core import phases
+from mlbench.core.device_kinds import KINDS
+from mlbench.core.errors import UserError
 
 try:
     from greenlet import getcurrent, greenlet

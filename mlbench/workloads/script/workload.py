@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlbench.errors import UserError
-from mlbench.protocol import GROUP_VARIABLE
-from mlbench.script_command import fill, names_in
+from mlbench.core.command import fill, names_in
+from mlbench.core.errors import UserError
+from mlbench.core.protocol import GROUP_VARIABLE
 from mlbench.workloads.script import cycle, endings, guard
 from mlbench.workloads.script.launch import program_of
 from mlbench.workloads.script.loop import MOST_BACKWARDS, Loop

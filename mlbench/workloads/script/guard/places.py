@@ -6,7 +6,7 @@ import posix
 import tempfile
 from dataclasses import dataclass
 
-from mlbench.protocol import GROUP_VARIABLE
+from mlbench.core.protocol import GROUP_VARIABLE
 from mlbench.workloads.script.guard import disk
 from mlbench.workloads.script.guard.links import follow_links, is_system
 

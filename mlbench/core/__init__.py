@@ -1,0 +1,1 @@
+"""What the parent and its workers share. It needs only the standard library."""

@@ -1,0 +1,77 @@
+"""The kinds of device, and all that the parent needs to know of each. Free of torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mlbench.core.errors import UserError
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class DeviceKind:
+    name: str  # torch's, and the value of `device.type`
+    worker_class: str  # its subclass of `Device`, as "module:name"
+    is_host: bool  # the step's arithmetic runs on the host's cores
+    own_memory: bool  # its tensors take none of the host's memory
+    slice_s: float  # how long one turn lasts
+    matrix_size: int  # of a product that keeps it busy
+    has_tf32: bool = False
+    is_profiled: bool = True  # torch's profiler sees its work, and not only the host's
+    context_bytes: int = 0  # what each process holds on it, outside the allocator's pool
+    visible_variable: str | None = None  # the environment variable that chooses cards
+    backend: str = "gloo"  # of torch.distributed
+
+    @property
+    def shares_host_memory(self) -> bool:
+        """Whether it is a GPU whose tensors take the host's memory, unseen in a process's size."""
+        return not (self.is_host or self.own_memory)
+
+    def card_names(self, first: int, count: int, variables: Mapping[str, str | None]) -> list[str]:
+        """Consecutive cards, by names that hold whichever cards a process can see."""
+        visible = (variables.get(self.visible_variable or "") or "").split(",")
+        return [dict(enumerate(visible)).get(i) or str(i) for i in range(first, first + count)]
+
+
+# In the order in which `device=auto` prefers them. A CPU's slice is shorter than a neighbour's
+# burst, so that a burst falls on both sides. A GPU's hides the filling and draining of its queue.
+_KINDS = [
+    DeviceKind(
+        "cuda",
+        "mlbench.worker.cuda:Cuda",
+        is_host=False,
+        own_memory=True,
+        slice_s=0.2,
+        matrix_size=8192,
+        has_tf32=True,
+        context_bytes=768 * MIB,
+        visible_variable="CUDA_VISIBLE_DEVICES",
+        backend="nccl",
+    ),
+    DeviceKind(
+        "mps",
+        "mlbench.worker.mps:Mps",
+        is_host=False,
+        own_memory=False,
+        slice_s=0.2,
+        matrix_size=2048,
+        is_profiled=False,
+    ),
+    DeviceKind(
+        "cpu",
+        "mlbench.worker.devices:Cpu",
+        is_host=True,
+        own_memory=False,
+        slice_s=0.05,
+        matrix_size=512,
+    ),
+]
+KINDS = {kind.name: kind for kind in _KINDS}
+HOST = KINDS["cpu"]
+CLUSTER_GPU = KINDS["cuda"]  # what a Slurm job gets when it asks for a GPU
+
+
+def kind_named(name: str) -> DeviceKind:
+    if name not in KINDS:
+        raise UserError(f"There is no kind of device named {name!r}. Use {', '.join(KINDS)}.")
+    return KINDS[name]

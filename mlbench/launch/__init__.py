@@ -1,0 +1,1 @@
+"""How a worker starts: the fork server, another Python, a revision, ranks."""

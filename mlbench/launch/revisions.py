@@ -1,0 +1,227 @@
+"""`env.revision`: a temporary copy of the user's repository for each commit that is measured."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock
+
+from mlbench.core.config import Config, flatten, select
+from mlbench.core.errors import UserError
+from mlbench.core.protocol import Side
+from mlbench.launch.git import checkouts, common_folder, find_commit, git, listed, repository_root
+
+_PREFIX, _TREES, _LOCK = "mlbench-revisions-", "trees", "lock"
+_SUBMODULE, _LINK = "160000", "120000"
+_LFS_POINTER = re.compile(rb"version https://git-lfs\S+\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\n")
+_POINTER_BYTES = 1024
+_NEVER_LINKED = (".git", "__pycache__")
+
+
+class Tree:
+    """The commit's copy of the checkout at `root`, somewhere below the empty folder `home`.
+
+    Python files that git neither tracks nor ignores are new work, which the commit must not find.
+    `is_named` picks those that it gets all the same, since they are what the user asked to run.
+    """
+
+    def __init__(
+        self, root: Path, commit: str, home: Path, is_named: Callable[[Path], bool]
+    ) -> None:
+        self._root, self._home, self._is_named = root, home, is_named
+        self.folder = home / "files" / root.relative_to(root.anchor)
+        self.borrowed: list[str] = []  # Python files from the checkout, relative to the root
+        self.notes: list[str] = []
+        self._write(root, commit)
+        self._twin(Path.cwd()).mkdir(parents=True, exist_ok=True)
+        self._link_surroundings()
+
+    def _twin(self, path: Path) -> Path:
+        return self._home / "files" / path.relative_to(path.anchor)
+
+    def _write(self, repository: Path, commit: str) -> None:
+        # Not `git archive`, which obeys export-ignore and export-subst.
+        folder, index = self._twin(repository), self._home / "index"
+        folder.mkdir(parents=True, exist_ok=True)
+        git(repository, "read-tree", commit, index=index)
+        git(repository, "checkout-index", "--all", f"--prefix={folder}/", index=index)
+        index.unlink()
+        for line in listed(repository, "ls-tree", "-r", commit):
+            details, _, name = line.partition("\t")
+            mode, _, object_id = details.split()
+            if mode == _SUBMODULE:
+                self._write_submodule(repository / name, object_id)
+            elif mode == _LINK:
+                self._keep_link_inside(repository / name)
+            else:
+                self._replace_lfs_pointer(repository, repository / name)
+        self._add_untracked(repository)
+
+    def _write_submodule(self, path: Path, commit: str) -> None:
+        name = path.relative_to(self._root)
+        if not (path / ".git").exists():
+            self.notes.append(f"its submodule {name} is empty, since it is not checked out")
+        elif find_commit(path, commit):
+            self._write(path, commit)
+        else:
+            raise UserError(
+                f"env.revision needs commit {commit[:12]} of the submodule {name}, which lacks "
+                f"it. Run git fetch in {path}."
+            )
+
+    def _keep_link_inside(self, path: Path) -> None:
+        """An absolute link into the checkout would lead to the other side's file."""
+        link = self._twin(path)
+        if link.is_symlink() and link.readlink().is_relative_to(self._root):
+            target = self._twin(link.readlink())
+            link.unlink()
+            link.symlink_to(target)
+
+    def _replace_lfs_pointer(self, repository: Path, path: Path) -> None:
+        file = self._twin(path)
+        is_small = file.stat().st_size < _POINTER_BYTES
+        if not (is_small and (pointer := _LFS_POINTER.match(file.read_bytes()))):
+            return
+        digest = pointer[1].decode()
+        stored = common_folder(repository) / "lfs/objects" / digest[:2] / digest[2:4] / digest
+        if stored.exists():
+            shutil.copyfile(stored, file)  # a write through a link would damage the store
+        else:
+            file.unlink()
+            name = path.relative_to(self._root)
+            self.notes.append(f"it lacks {name}, which git lfs fetch has not downloaded")
+
+    def _add_untracked(self, repository: Path) -> None:
+        new_code = set(untracked_code(repository))
+        # These are made and filled one by one, since a link would show all that they hold.
+        opened = {folder for file in new_code for folder in file.parents}
+        opened |= {Path.cwd(), *Path.cwd().parents}
+        waiting = [
+            repository / name for name in listed(repository, "ls-files", "--others", "--directory")
+        ]
+        while waiting:
+            path = waiting.pop()
+            twin = self._twin(path)
+            if path.name in _NEVER_LINKED or not self._has_room_for(twin):
+                continue
+            if path.is_dir() and not path.is_symlink() and (twin.is_dir() or path in opened):
+                waiting += path.iterdir()
+            elif not twin.exists() and (path not in new_code or self._is_named(path)):
+                twin.parent.mkdir(parents=True, exist_ok=True)
+                if path.suffix == ".py" and path.is_file():  # resolve() must not lead back
+                    shutil.copyfile(path, twin)
+                    self.borrowed.append(str(path.relative_to(self._root)))
+                    if path in new_code:
+                        self.notes.append(f"{self.borrowed[-1]} is untracked, so is as it is now")
+                else:
+                    twin.symlink_to(path)
+
+    def _has_room_for(self, twin: Path) -> bool:
+        """Not where the commit has a link, through which a write would leave the copy."""
+        above = [folder for folder in twin.parents if folder.is_relative_to(self.folder)]
+        return not twin.is_symlink() and not any(f.is_symlink() or f.is_file() for f in above)
+
+    def _link_surroundings(self) -> None:
+        """So that a path such as ../data leads where it does from the checkout."""
+        for folder in self._root.parents:
+            with contextlib.suppress(PermissionError):
+                for path in folder.iterdir():
+                    if path.name not in _NEVER_LINKED and not self._root.is_relative_to(path):
+                        self._twin(path).symlink_to(path)
+
+
+class Copies:
+    """They are not in the server's scratch folder, where a script's writes would last."""
+
+    def __init__(self) -> None:
+        self._cleanup = contextlib.ExitStack()
+        self._trees: dict[tuple[object, ...], Tree] = {}
+        self._sides: dict[tuple[str | None, ...], Side] = {}
+
+    def forget(self) -> None:
+        """For a new sweep, since the checkout's untracked files may have changed."""
+        self._trees.clear()
+        self._sides.clear()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    @cached_property
+    def _folder(self) -> Path:
+        own = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+        self._cleanup.enter_context(FileLock(own / _LOCK))
+        self._cleanup.callback(shutil.rmtree, own, ignore_errors=True)
+        (own / _TREES).mkdir()  # only once it is locked, or another sweep would clear it
+        return own / _TREES
+
+    def side(self, config: Config) -> Side | None:
+        """Where the workers of a config run, once its commit is pinned. None if it has no side."""
+        if select(config, "env.revision") is None:
+            return None
+        key = (select(config, "env.commit"), *words_of(config))
+        if key not in self._sides:
+            self._sides[key] = self._new_side(config)
+        return self._sides[key]
+
+    def _new_side(self, config: Config) -> Side:
+        root, commit = repository_root(), select(config, "env.commit")
+        folders = list(map(str, checkouts(root)))
+        if commit is None:
+            return Side(str(root), str(root), folders)
+        tree = self._tree(root, commit, config)
+        return Side(str(root), str(tree.folder), folders, commit, tree.borrowed, tree.notes)
+
+    def _tree(self, root: Path, commit: str, config: Config) -> Tree:
+        named = [file for file in untracked_code(root) if is_named(file, config)]
+        key = (commit, *named)
+        if key not in self._trees:
+            try:
+                home = Path(tempfile.mkdtemp(dir=self._folder))
+                self._trees[key] = Tree(root, commit, home, lambda file: is_named(file, config))
+            except OSError as error:
+                raise UserError(
+                    f"Commit {commit[:12]} cannot be copied: {error}. If the disk is full, set "
+                    "TMPDIR to a folder with more room."
+                ) from None
+        return self._trees[key]
+
+
+def is_named(file: Path, config: Config) -> bool:
+    """Whether the config names that Python file, by its path or as a module."""
+    for word in words_of(config):
+        if word.endswith(".py") and os.path.realpath(word) == str(file):
+            return True
+        parts = word.split(".")
+        for module in (tuple(parts), tuple(parts[:-1])):
+            if module and file.with_suffix("").parts[-len(module) :] == module:
+                return True
+    return False
+
+
+def words_of(config: Config) -> Iterator[str]:
+    """The texts that say what to run."""
+    for _, value in flatten({"workload": config["workload"], "model": config["model"]}):
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, str) and "\0" not in item:
+                yield item
+
+
+def clear_abandoned() -> None:
+    """Delete this user's copies that no living process holds."""
+    for trees in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_TREES}"):
+        folder = trees.parent
+        with contextlib.suppress(OSError):  # a lock that is held raises one too
+            if folder.lstat().st_uid == os.getuid() and not folder.is_symlink():
+                with FileLock(folder / _LOCK, timeout=0):
+                    shutil.rmtree(folder)
+
+
+def untracked_code(repository: Path) -> list[Path]:
+    """The Python files that git neither tracks nor ignores, apart from an environment's."""
+    names = listed(repository, "ls-files", "--others", "--exclude-standard", "--", "*.py")
+    return [repository / name for name in names if "site-packages" not in Path(name).parts]

@@ -1,0 +1,380 @@
+"""The parent's handles on the fork server and its workers. Time and memory are policed here."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import platform
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import psutil
+
+from mlbench.core import protocol
+from mlbench.core.config import Config, select, variables
+from mlbench.core.errors import UserError
+from mlbench.core.interpreter import FORKS, python_command
+from mlbench.core.protocol import Command, Failure, ReplyT, Side
+from mlbench.launch import host
+from mlbench.launch.other_python import OtherPython, find_python
+from mlbench.launch.resident import Resident
+from mlbench.launch.revisions import Copies, clear_abandoned
+
+START_S = 600  # for torch's import, which is no part of a build or a step
+POLL_S = 0.01
+
+# Libraries that are slow to import and safe to fork after. A user's module may run tensor
+# operations as it is imported, so each worker imports that for itself.
+_PRELOADED = {"mlbench", "torch", "transformers", "pytorch_optimizer", "torchvision", "timm"}
+_PRELOADED |= {"numpy", "pandas", "scipy", "sympy", "cloudpickle"}
+_PRELOADED |= {"accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"}
+_LAST_FREE_BYTES = 256 * 2**20  # below this the machine itself is in danger
+
+
+class OutOfTime(Exception):
+    """Raised by `while_waiting` to end the workers that are running. The server stays usable."""
+
+
+class ForkServer:
+    """Starts and ends workers, through a process that has imported torch once.
+
+    That process starts on first use. `variables` are laid over its environment, and `python`
+    is a value of `env.python`.
+    """
+
+    def __init__(
+        self, variables: Mapping[str, str | None] | None = None, python: str | None = None
+    ) -> None:
+        self._variables = variables or {}
+        self._python = OtherPython(python, self._environment()) if python else None
+        self.scratch = Path(tempfile.mkdtemp(prefix="mlbench-"))
+        self.copies = Copies()
+        self.while_waiting: Callable[[], None] = lambda: None
+        self._log = self.scratch / "server.log"
+        self._imported: dict[str, None] = {}  # in the order of their import
+        self._awaits_reply = False
+        self._connection, self._far_end = Pipe()
+        self._started: subprocess.Popen[bytes] | None = None
+        self._others: dict[str, ForkServer] = {}
+
+    def __enter__(self) -> Self:
+        clear_abandoned()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for other in self._others.values():
+            other.__exit__()
+        self._far_end.close()
+        if self._started:
+            self._started.terminate()
+        self._connection.close()
+        if self._started:
+            try:
+                self._started.wait(timeout=5)
+            except subprocess.TimeoutExpired:
+                self._started.kill()
+                self._started.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.copies.close()
+
+    def for_config(self, config: Config) -> "ForkServer":
+        """The server for that config's environment, which must be set before torch's import."""
+        own, python = variables(config), select(config, "env.python")
+        if not own and not python:
+            return self
+        key = json.dumps([own, python and find_python(python)], sort_keys=True)
+        if key not in self._others:
+            self._others[key] = ForkServer(own, python)
+            self._others[key].while_waiting = lambda: self.while_waiting()
+        return self._others[key]
+
+    @property
+    def _process(self) -> subprocess.Popen[bytes]:
+        if self._started is None:
+            self._started = self._launch()
+        return self._started
+
+    def _environment(self) -> dict[str, str]:
+        quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        quiet["KINETO_LOG_LEVEL"] = "6"  # or the profiler logs each start and stop
+        # Asking NVML, not the driver, whether there is a GPU leaves forking safe.
+        environment = {
+            **quiet,
+            **os.environ,
+            **self._variables,
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        }
+        return {name: value for name, value in environment.items() if value is not None}
+
+    def _launch(self) -> subprocess.Popen[bytes]:
+        descriptor, other = self._far_end.fileno(), self._python
+        call = ("mlbench.worker.server", "serve", descriptor, str(self.scratch))
+        with self._far_end, self._log.open("wb") as log:
+            return subprocess.Popen(
+                other.command(self.scratch, *call) if other else python_command(*call),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[descriptor],
+                start_new_session=True,  # Ctrl-C is the parent's to handle
+                env=other.variables if other else self._environment(),
+            )
+
+    def preload(self, modules: Iterable[str]) -> None:
+        """Have later workers start with those of these modules that are safe to share."""
+        new = [m for m in modules if m.partition(".")[0] in _PRELOADED and m not in self._imported]
+        self._imported |= dict.fromkeys(new)
+        if FORKS:
+            _send_preload(self._connection, new)
+
+    def start(self, timeout: float, log: Path | None = None, side: Side | None = None) -> "Worker":
+        connection, far_end = Pipe()
+        with far_end:
+            fields = dataclasses.asdict(side) if side else None
+            command = protocol.StartWorker(str(log or self._log), os.getcwd(), fields)
+            pid = self._ask(command, far_end.fileno())
+        if not FORKS:  # few enough not to fill the socket while the worker imports torch
+            _send_preload(connection, [m for m in self._imported if m.startswith("mlbench.")])
+        return Worker(self, pid, connection, timeout)
+
+    def end(self, pid: int) -> int | None:
+        """Kill the worker and its children, and return its exit code."""
+        if self._awaits_reply:  # a request was interrupted. The server ends all as it closes
+            return None
+        return self._ask(protocol.EndWorker(pid))
+
+    def _ask(self, command: Command[int], handle: int | None = None) -> int:
+        process, self._awaits_reply = self._process, True
+        deadline = time.monotonic() + START_S
+        try:
+            self._connection.send_bytes(protocol.encode_command(command))
+            if handle is not None:
+                send_handle(self._connection, handle, process.pid)
+            while not self._connection.poll(0.2):
+                if time.monotonic() > deadline:
+                    raise self._error(f"has not answered for {START_S} s")
+                with contextlib.suppress(
+                    OutOfTime
+                ):  # the reply must be read, or the server is lost
+                    self.while_waiting()
+            _, reply = json.loads(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            raise self._error(f"has ended: {self._last_words()}") from None
+        self._awaits_reply = False
+        return reply
+
+    def _error(self, what: str) -> UserError:
+        where = f" with env.python={self._python.given}" if self._python else ""
+        return UserError(
+            f"The process that starts the workers {what}. "
+            f"Check that `import torch` works{where}, and run the command again."
+        )
+
+    def _last_words(self) -> str:
+        lines = self._log.read_text(errors="replace").splitlines() if self._log.exists() else []
+        return lines[-1] if lines and self._process.wait() > 0 else "it was killed"
+
+
+def _send_preload(connection: Connection, modules: list[str]) -> None:
+    with contextlib.suppress(OSError):  # the next request reports a process that has gone
+        connection.send_bytes(protocol.encode_command(protocol.Preload(modules)))
+
+
+def reply_from(command: Command[ReplyT], kind: str, content: Any) -> ReplyT:
+    """The reply in a worker's last message for a command. A failure is raised."""
+    if kind == protocol.FAILED:
+        raise msgspec.convert(content, Failure)
+    try:
+        return msgspec.convert(content, command.reply_type)
+    except msgspec.ValidationError as error:
+        name = type(command).__name__
+        raise Failure("error", f"the reply to {name} is not valid: {error}") from None
+
+
+def timed_out(timeout: float, where: str | None = None) -> Failure:
+    """`where` is a sentence on where it stood, if that is known."""
+    took = f"a build or a step took over {timeout:g} s."
+    if_slow = f"If it is only slow, try measure.timeout={timeout * 4:g}."
+    if_endless = (
+        "If it never ends, as in a script that loops without an optimizer update, read the "
+        "point's log.txt."
+    )
+    return Failure(
+        "timeout", " ".join([took, where, if_slow] if where else [took, if_slow, if_endless])
+    )
+
+
+class Worker:
+    """One worker process, with its children."""
+
+    def __init__(
+        self, server: ForkServer, pid: int, connection: Connection, timeout: float
+    ) -> None:
+        self.pid, self.pids = pid, [pid]
+        self.cap: int | None = None  # on the host memory that it and its children add
+        self.peak_bytes = 0
+        self.startup_bytes = 0  # taken before the point began, and not in `peak_bytes`
+        self.has_failed = False  # at any command, after which its state is unknown
+        self._server, self.connection, self._timeout = server, connection, timeout
+        self._process = psutil.Process(pid)
+        self._resident = Resident(self._process)
+        self._oom_kills = host.oom_kills()
+        self._children: list[psutil.Process] = []
+        self._ended = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        try:
+            self.end()
+        except UserError:  # the signal that interrupts a sweep may have ended its server too
+            if not isinstance(error, KeyboardInterrupt):
+                raise
+
+    def ask(self, command: Command[ReplyT], poll_s: float = POLL_S, extra_s: float = 0) -> ReplyT:
+        """Send a command and return its reply. Whatever goes wrong, it raises a Failure.
+
+        Memory is looked at every `poll_s`, and `extra_s` is added to the timeout.
+        """
+        try:
+            return self._ask(command, poll_s, extra_s)
+        except Failure:
+            self.has_failed = True
+            raise
+
+    def _ask(self, command: Command[ReplyT], poll_s: float, extra_s: float) -> ReplyT:
+        self.resume()
+        self.send(command)
+        kind = protocol.HEARTBEAT
+        while kind == protocol.HEARTBEAT:
+            kind, content = self._receive(poll_s, time.monotonic() + self._timeout + extra_s)
+        return reply_from(command, kind, content)
+
+    def send(self, command: Command[Any]) -> None:
+        with contextlib.suppress(OSError):  # the wait for its reply reports a process that has gone
+            self.connection.send_bytes(protocol.encode_command(command))
+
+    def receive_if_any(self, wait_s: float = 0) -> tuple[str, Any] | None:
+        """A message's kind and content. It raises a Failure if the process has gone."""
+        try:
+            if not self.connection.poll(wait_s):
+                return None
+            kind, content = json.loads(self.connection.recv_bytes())
+        except (EOFError, OSError):
+            raise self._death() from None
+        return kind, content
+
+    def failure_if_any(self) -> Failure | None:
+        """How it has failed, if it has by now. Its other messages are dropped."""
+        try:
+            while message := self.receive_if_any():
+                if message[0] == protocol.FAILED:
+                    return msgspec.convert(message[1], Failure)
+            self.police(POLL_S)
+        except Failure as failure:
+            return failure
+        return None
+
+    def police(self, poll_s: float) -> None:
+        """Raise a Failure if it has died or is over its cap."""
+        if not self._alive():  # a child may still hold the connection open
+            raise self._death()
+        # During a timed slice, only a worker that is known to have children is searched.
+        self._police_memory(with_children=poll_s <= POLL_S or bool(self._children))
+
+    def dump_stack(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            self._process.send_signal(protocol.STACK_SIGNAL)
+
+    def resume(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    def pause(self) -> None:
+        """Stop the whole process group, so that spinning threads and data loaders rest too."""
+        self._signal(signal.SIGSTOP)
+
+    def set_startup_aside(self) -> None:
+        """Leave what it has taken so far, such as its own import of torch, out of the point's."""
+        self.startup_bytes = max(0, self._resident.added(with_children=False))
+        self._resident, self.peak_bytes = Resident(self._process), 0
+
+    def look_at_memory(self) -> int:
+        """The peak so far, after a look at the children that is sure to be fresh."""
+        self._resident.look()
+        self._police_memory(with_children=False)
+        return self.peak_bytes
+
+    def find_children(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            self._children = self._process.children(recursive=True)
+
+    def children_cpu_seconds(self) -> float:
+        total = 0.0
+        with contextlib.suppress(psutil.Error):
+            total += sum(self._process.cpu_times()[2:4])  # those that have ended
+        for child in self._children:
+            with contextlib.suppress(psutil.Error):
+                total += sum(child.cpu_times()[:2])
+        return total
+
+    def end(self) -> int | None:
+        if self._ended:
+            return None
+        self._ended = True
+        code = self._server.end(self.pid)
+        self.connection.close()
+        return code
+
+    def _receive(self, poll_s: float, deadline: float) -> tuple[str, Any]:
+        while not (message := self.receive_if_any(poll_s)):
+            self.police(poll_s)
+            if time.monotonic() > deadline:
+                self.end()
+                raise timed_out(self._timeout)
+            self._server.while_waiting()
+        if poll_s <= POLL_S:
+            self._police_memory(with_children=False)
+        return message
+
+    def _police_memory(self, with_children: bool) -> None:
+        self.peak_bytes = max(self.peak_bytes, self._resident.added(with_children))
+        if self.cap is not None and (
+            self.peak_bytes > self.cap or host.memory().free < _LAST_FREE_BYTES
+        ):
+            self.end()
+            raise Failure("oom", "", on_host=True)
+
+    def _alive(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return self._process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def _death(self) -> Failure:
+        deadline = time.monotonic() + 1
+        while self._alive() and time.monotonic() < deadline:  # or our kill would hide its code
+            time.sleep(0.01)
+        code = self.end()
+        if code is None or code >= 0:
+            return Failure("error", f"the worker exited with code {code}")
+        # macOS too kills a process that is too large, but keeps no count of it.
+        was_too_large = platform.system() == "Darwin" or host.oom_kills() > self._oom_kills
+        if code == -signal.SIGKILL and was_too_large:
+            return Failure("oom", "", on_host=True)
+        name = signal.Signals(-code).name if -code in set(signal.Signals) else "a signal"
+        return Failure("error", f"the worker was killed by {name} (signal {-code})")
+
+    def _signal(self, number: int) -> None:
+        if not self._ended:
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, number)

@@ -1,1 +1,0 @@
-"""Saved results: their schema, its migrations and the folder that holds them."""

@@ -1,0 +1,1 @@
+"""Saved results: their schema and folder, and the statistics, rows and DataFrames made of them."""

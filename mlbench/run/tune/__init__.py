@@ -1,1 +1,0 @@
-"""`tune`: a search as the source of a sweep's points."""

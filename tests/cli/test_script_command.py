@@ -1,0 +1,88 @@
+"""A script after `--` on the command line."""
+
+from pathlib import Path
+
+import pytest
+from conftest import ONCE
+from test_script_workload import PLAIN, START
+
+import mlbench
+from mlbench.cli.script import with_script_as_overrides
+from mlbench.core.protocol import Machine
+from mlbench.plan.grid import Grid
+from mlbench.plan.points import Planner
+from mlbench.plan.request import Request
+from mlbench.run.preflight import Preflight
+
+ODD_WORDS = [
+    *["", " ", "a b", "a,b", "it's", '"q"', "é", "007", "null", "-m", "--", "x=[1,2]"],
+    *['{"lr": 0.1}', "${oc.env:HOME}", "${a", r"\${b}", r"\\${c}", "C:\\dir\\", "a\\'b", "a\nb"],
+]
+
+
+def grid_of(*argv):
+    return Grid(Request(with_script_as_overrides(list(argv))))
+
+
+def test_every_word_reaches_the_script_as_typed():
+    config = grid_of("--", "train.py", *ODD_WORDS).configs[0]
+    assert config["workload"]["command"] == ["train.py", *ODD_WORDS]
+
+
+def test_overrides_after_the_dashes_are_still_overrides():
+    argv = ["-m", "--", "workload=bptt", "seed=1"]
+    assert with_script_as_overrides(argv) == argv
+
+
+def test_a_sweep_names_the_wait_for_data_and_resumes(command):
+    slow_data = START.replace("    spend(1)\n", "    spend(float(sys.argv[1]))\n")
+    Path("train.py").write_text(slow_data + PLAIN)
+    argv = ["+sweep.wait=1,14", *ONCE, "hydra.sweep.dir=out", "-m", "--", "python", "train.py"]
+    first = command(*argv, "{wait}", "${kept}")
+    assert first.returncode == 0, first.stderr
+    assert "cannot guard what a subprocess writes" in first.stderr
+    said = " ".join(first.stdout.split())
+    assert "The loop is waiting for data: 50% of the step at wait=14. Try more" in said
+    assert "precision" not in said
+    table = mlbench.load("out")
+    assert (table["data_ms"] / table["backward_ms"]).tolist() == pytest.approx([0.5, 7])
+    assert table["precision"].isna().all()
+    assert "2 of 2 points are already finished" in command("resume", "out").stderr
+
+
+def test_a_script_keeps_torchs_own_tf32_default(command):
+    Path("train.py").write_text(START + "assert torch.backends.cudnn.allow_tf32\n" + PLAIN)
+    assert command(*ONCE, "--", "train.py").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("argv", "said"),
+    [
+        (["--"], "No command follows --"),
+        (["train.py"], "put -- before it"),
+        (["workload=script"], "Put your command after --"),
+        (["workload=bptt", "--", "train.py"], "Remove workload=bptt"),
+        (["--", "OMP_NUM_THREADS=1", "train.py"], "+env.vars.OMP_NUM_THREADS=1"),
+        (["--", "missing.py"], "There is no file missing.py"),
+        (["+sweep.batch=1", "--", "train.py", "{bacth}"], "never uses sweep.batch"),
+        (["+sweep.model=a", "--", "train.py", "{model}"], "+sweep.my_model"),
+        (["precision=fp32", "--", "train.py"], "precision cannot reach a script"),
+        (["compile=true", "--", "train.py"], "compile cannot reach a script"),
+        (["optimizer=sgd", "--", "train.py"], "optimizer cannot reach a script"),
+    ],
+)
+def test_bad_input_is_refused_before_the_script_runs(command, argv, said):
+    Path("train.py").write_text("raise SystemExit('it ran')")
+    result = command(*argv)
+    assert result.returncode == 2
+    assert said in result.stderr
+
+
+def test_the_device_is_the_one_that_the_script_uses(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(START + "torch.save({}, 'model.pt')\n" + PLAIN)
+    grid = grid_of("--", "train.py")
+    with Preflight(server, {}, Machine({}, {"cuda": 1, "cpu": 1}, {}, {})) as preflight:
+        [point] = Planner(grid, preflight, "cuda").plan()
+    assert (point.config["device"]["type"], point.labels["device"]) == ("cpu", "cpu")
+    assert not Path("model.pt").exists()
