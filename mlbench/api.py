@@ -10,14 +10,15 @@ from typing import Any
 
 import pandas as pd
 
-from mlbench.cli.showing import run_and_show
+from mlbench.cli.asking import run_and_show
 from mlbench.core.config import INJECTED, PARALLEL
 from mlbench.core.errors import UserError
-from mlbench.modes.tune.space import Space
-from mlbench.plan.grid import Grid
+from mlbench.modes.sweep import Sweep
+from mlbench.modes.tune import Tune
 from mlbench.plan.request import Axis, Override, Request, refuse_too_deep, refuse_too_long
 from mlbench.results.frames import frame
 from mlbench.run.pickled_code import pack
+from mlbench.run.session import Mode
 
 
 def compare(
@@ -43,7 +44,7 @@ def compare(
     quiet: print neither progress nor the table.
     """
     request = make_request(workloads, baseline, seconds, output, overrides, axes)
-    return _run(Grid(request), quiet)
+    return _run(Sweep(request), quiet)
 
 
 def tune(
@@ -74,11 +75,11 @@ def tune(
         "tune.max_drift": max_drift,
     }
     axes |= {key: value for key, value in limits.items() if value is not None}
-    return _run(Space(make_request(workloads, baseline, None, output, overrides, axes)), quiet)
+    return _run(Tune(make_request(workloads, baseline, None, output, overrides, axes)), quiet)
 
 
-def _run(grid: Grid, quiet: bool) -> pd.DataFrame:
-    outcome = run_and_show(grid, quiet)
+def _run(mode: Mode, quiet: bool) -> pd.DataFrame:
+    outcome = run_and_show(mode, quiet)
     if outcome.interrupt:
         print(f"To finish it, call again with output={str(outcome.folder)!r}", file=sys.stderr)
         raise outcome.interrupt

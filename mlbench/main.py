@@ -1,13 +1,12 @@
 """The entry point of the command line. It picks the command, and turns errors into exit codes."""
 
-import importlib
 import os
 import signal
 import sys
 import textwrap
 from typing import NoReturn
 
-from mlbench.cli.parser import BAD_INPUT, COMMANDS, interrupted_exit_code
+from mlbench.cli.parser import BAD_INPUT, interrupted_exit_code
 from mlbench.core.errors import UserError
 from mlbench.report.text import WIDTH, printable
 
@@ -19,10 +18,15 @@ def main(argv: list[str] | None = None) -> int:
             stream.reconfigure(errors="replace")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
-    command, arguments = (argv[0], argv[1:]) if argv and argv[0] in COMMANDS else ("sweep", argv)
     try:
-        # Only the chosen command is imported, since some need torch or pandas.
-        return importlib.import_module(f"mlbench.cli.{command}").main(arguments)
+        from mlbench.cli import asking, report  # slow, so Ctrl-C must be handled by now
+
+        match argv:
+            case ["report", *arguments]:
+                return report.main(arguments)
+            case ["resume", *arguments]:
+                return asking.resume(arguments)
+        return asking.ask(argv)
     except UserError as error:
         lines = [printable(line) for line in f"error: {error}".splitlines()]
         for line in lines:

@@ -17,10 +17,10 @@ from collections.abc import Callable
 import torch
 
 from mlbench.api import make_request
-from mlbench.launch.server import ForkServer
-from mlbench.modes.tune import run_tune
-from mlbench.modes.tune.space import Space
+from mlbench.launch.launcher import Launcher
+from mlbench.modes.tune import Tune
 from mlbench.results.frames import frame
+from mlbench.run import session
 from mlbench.run.progress import Progress
 
 SIZES = range(1, 251)
@@ -64,7 +64,7 @@ class Planted:
             pass
 
 
-def run_once(server: ForkServer, curve: str, seed: int, seconds: float) -> tuple[bool, bool]:
+def run_once(server: Launcher, curve: str, seed: int, seconds: float) -> tuple[bool, bool]:
     """Whether it came near the best, and whether it kept to the rest of the bar."""
     rng = random.Random(seed)
     knee, limit = rng.randint(25, 70), rng.randint(130, 180)
@@ -79,7 +79,7 @@ def run_once(server: ForkServer, curve: str, seed: int, seconds: float) -> tuple
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         request = make_request(Planted, None, 0.3, folder, overrides, keys)
-        outcome = run_tune(Space(request), Progress(), server)
+        outcome = session.run(Tune(request), Progress(), server)
     rows = frame(outcome.results)
     if not (rows.best.any() and rows.largest.any()):
         print(f"{curve} {seed}: unfinished after {len(rows)} settings")
@@ -106,7 +106,7 @@ def main() -> int:
     if unknown := set(options.curves) - CURVES.keys():
         parser.error(f"there is no curve {min(unknown)}")
     passed = True
-    with ForkServer() as server:
+    with Launcher() as server:
         for curve in options.curves or CURVES:
             runs = [run_once(server, curve, seed, options.seconds) for seed in range(options.runs)]
             near, sound = map(sum, zip(*runs, strict=True))

@@ -19,12 +19,12 @@ from calibration.cases import CASES, Case
 from calibration.methods import PEERS, Row, through_mlbench
 from calibration.neighbour import neighbour
 
-from mlbench.launch.server import ForkServer
+from mlbench.launch.launcher import Launcher
 
 DEFAULT_THREADS = torch.get_num_threads()
 
 
-def trials(case: Case, count: int, server: ForkServer) -> Iterator[Row]:
+def trials(case: Case, count: int, server: Launcher) -> Iterator[Row]:
     rng = random.Random(0)
     torch.set_num_threads(case.threads or DEFAULT_THREADS)
     with neighbour(active=case.busy):
@@ -47,7 +47,7 @@ def main() -> int:
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     rows = []
-    with ForkServer() as server, (options.output / "trials.jsonl").open("w", buffering=1) as log:
+    with Launcher() as server, (options.output / "trials.jsonl").open("w", buffering=1) as log:
         targets = costs.measure(server)  # which also gets the one import of torch out of the way
         for case in (case for case in CASES if case.name in options.cases):
             for row in trials(case, 1 if options.quick else case.trials, server):

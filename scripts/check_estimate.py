@@ -16,7 +16,7 @@ from pathlib import Path
 
 from mlbench.core import protocol
 from mlbench.core.config import Config
-from mlbench.launch.server import ForkServer
+from mlbench.launch.launcher import Launcher
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Request
 
@@ -79,7 +79,7 @@ LLAMA_7B = (
 
 
 class Checks:
-    def __init__(self, server: ForkServer, cache: str, only: str, python: str | None) -> None:
+    def __init__(self, server: Launcher, cache: str, only: str, python: str | None) -> None:
         self._server, self._cache, self._only, self._python = server, cache, only, python
 
     def published(self) -> Iterator[bool]:
@@ -161,7 +161,7 @@ def main() -> int:
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {min(unknown)}")
     os.chdir(Path(__file__).parents[1] / "tests/support")  # where workers find published_steps
-    with tempfile.TemporaryDirectory() as cache, ForkServer() as server:
+    with tempfile.TemporaryDirectory() as cache, Launcher() as server:
         server.preload(["mlbench.workloads.causal_lm"] * (options.python is None))
         checks = Checks(server, cache, options.only, options.python)
         passed = [ok for part in options.parts or parts for ok in getattr(checks, part)()]

@@ -19,11 +19,11 @@ from surveyed import MODELS
 from surveyed.growth import growth_mib
 from surveyed.model import BATCH
 
-from mlbench.launch.server import ForkServer
-from mlbench.plan.grid import Grid
+from mlbench.launch.launcher import Launcher
+from mlbench.modes.sweep import Sweep
 from mlbench.plan.request import Request
+from mlbench.run import session
 from mlbench.run.progress import Progress
-from mlbench.run.sweep import run_sweep
 
 ONE_STEP = ["device=cpu", "device.threads=1", "measure.sets=1", "measure.steps=1"]
 FLOPS_TOLERANCE = 1e-4  # some releases of transformers make rotary angles with a small product
@@ -31,11 +31,11 @@ FLOPS_TOLERANCE = 1e-4  # some releases of transformers make rotary angles with 
 MEMORY_TOLERANCE, MEMORY_SLACK_MIB = 0.15, 1
 
 
-def measure(name: str, route: str, server: ForkServer) -> dict[str, Any]:
+def measure(name: str, route: str, server: Launcher) -> dict[str, Any]:
     workload = ["workload=custom", f"workload._target_=surveyed.{route}", f"+sweep.name={name}"]
     with tempfile.TemporaryDirectory() as folder:
         request = Request([*workload, *ONE_STEP, "measure.seconds=0.01"], output=Path(folder))
-        [result] = run_sweep(Grid(request), Progress(), server).results
+        [result] = session.run(Sweep(request), Progress(), server).results
         return result.values | {"samples": result.record.counts.get("samples")}
 
 
@@ -80,7 +80,7 @@ def main() -> int:
         parser.error("the survey reads a process's memory from /proc. Run it on Linux.")
     importlib.import_module("transformers.modeling_utils")  # once, not in each fresh process
     wrong = 0
-    with ForkServer() as server:
+    with Launcher() as server:
         for name in names:
             for route in ("training", "inference"):
                 with multiprocessing.get_context("fork").Pool(1) as fresh_process:

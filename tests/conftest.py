@@ -16,11 +16,11 @@ from fake_workers import FakeServer
 from places import SUPPORT
 
 from mlbench.launch import host
-from mlbench.launch.server import ForkServer
+from mlbench.launch.launcher import Launcher
 from mlbench.main import main
-from mlbench.plan.grid import Grid
+from mlbench.modes.sweep import Sweep
 from mlbench.plan.request import ConfigFiles, Request
-from mlbench.run import sweep
+from mlbench.run import session
 from mlbench.run.progress import Progress
 
 # One thread: two that spin for each other are a hundred times slower on a busy machine.
@@ -73,7 +73,7 @@ def gone(pid):
 
 @pytest.fixture(scope="session")
 def server():
-    with ForkServer() as shared:
+    with Launcher() as shared:
         yield shared
 
 
@@ -85,7 +85,7 @@ def run(server, tmp_path):
     def run(*overrides, output=None, config_dir=None):
         output = output or tmp_path / f"sweep{next(numbers)}"
         request = Request([*QUICK, *overrides], files=ConfigFiles(config_dir), output=output)
-        return sweep.run_sweep(Grid(request), Progress(), server).results
+        return session.run(Sweep(request), Progress(), server).results
 
     return run
 
@@ -116,7 +116,7 @@ def simulate(fake, tmp_path):
 
     def simulate(*overrides, output="out"):
         listener, request = Listener(), Request([*FAKE, *overrides], output=tmp_path / output)
-        outcome = sweep.run_sweep(Grid(request), listener, fake)
+        outcome = session.run(Sweep(request), listener, fake)
         return SimpleNamespace(**vars(outcome), said=listener.said)
 
     return simulate
@@ -126,7 +126,7 @@ def simulate(fake, tmp_path):
 def here(server, tmp_path, monkeypatch):
     """Sweeps made in this process run in tmp_path, on the shared server."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sweep, "ForkServer", lambda: contextlib.nullcontext(server))
+    monkeypatch.setattr(session, "Launcher", lambda: contextlib.nullcontext(server))
 
 
 @pytest.fixture

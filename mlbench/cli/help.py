@@ -9,7 +9,7 @@ from unittest import mock
 import hydra
 from omegaconf import OmegaConf
 
-from mlbench.cli.parser import COMMANDS
+from mlbench import modes
 from mlbench.core.config import PRECISION_ALIASES, select, show
 from mlbench.core.device_kinds import kind_named
 from mlbench.core.errors import UserError
@@ -54,9 +54,12 @@ Examples:
 
 def help_text(tree: ConfigTree) -> str:
     composer = Composer(tree)
+    usages = {name: usage for name in modes.NAMES if (usage := modes.module(name).USAGE)}
+    usages["resume"] = ("DIR", "finish a sweep")
+    usages["report"] = ("DIR ...", "rebuild a report, print a table, or gate CI")
     commands = [
         f"{' ' * 7}python -m mlbench {f'{name} {arguments}':<25}{does}"
-        for name, (arguments, does) in COMMANDS.items()
+        for name, (arguments, does) in usages.items()
     ]
     lines = [
         _USAGE.format(commands="\n".join(commands)),

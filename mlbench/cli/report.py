@@ -5,10 +5,12 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from mlbench.cli.parser import Parser
 from mlbench.core.errors import UserError
+from mlbench.modes import table_of
 from mlbench.report import formats
 from mlbench.report.formats import holds_exactly, is_our_page, write_summaries
 from mlbench.report.gate import Limits, gate
@@ -27,7 +29,12 @@ from mlbench.results.reading import (
 from mlbench.results.rows import NoReadableRecord, Result, read
 
 COMBINED = "mlbench-report.html"  # of anything but one whole sweep
-_TABLES = {"text": full_text, "md": formats.markdown, "csv": formats.csv, "json": formats.json_rows}
+_TABLES: dict[str, Callable[[Sequence[Result]], str]] = {
+    "text": partial(full_text, table_of=table_of),
+    "md": partial(formats.markdown, table_of=table_of),
+    "csv": formats.csv,
+    "json": formats.json_rows,
+}
 
 
 def main(argv: list[str]) -> int:
@@ -140,7 +147,7 @@ def _write_summaries(folder: Path, results: Sequence[Result], problems: Sequence
         _refuse_users_file(folder / REPORT, is_our_page)
         _refuse_users_file(folder / SUMMARY, lambda path: holds_exactly(path, formats.csv(results)))
     try:
-        write_summaries(folder, results, problems)
+        write_summaries(folder, results, problems, table_of)
     except UserError as error:
         raise _unwritable(folder, error.__cause__) from error
     _say(f"Wrote {folder / REPORT} and {SUMMARY}")
@@ -154,7 +161,7 @@ def _write(
     else:
         from mlbench.report.page import page
 
-        content = page(results, problems)
+        content = page(results, problems, table_of)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(content, encoding="utf-8", errors="backslashreplace", newline="")

@@ -24,15 +24,6 @@ class MeasureConfig(TypedDict):
     profile: bool
 
 
-class TuneConfig(TypedDict):
-    """It belongs to a search as a whole, so no point's config has it."""
-
-    seconds: float
-    max_drift: float | None
-    drift: str | None
-    batch: str | None
-
-
 class DeviceConfig(TypedDict):
     type: str
     index: int
@@ -76,6 +67,7 @@ class Config(TypedDict):
     compile: bool | str
     parallel: NotRequired[str | None]
     seed: int
+    env: NotRequired[Any]
     measure: MeasureConfig
     rules: Rules
 

@@ -1,8 +1,9 @@
-"""The kinds of device, and all that the parent needs to know of each. Free of torch."""
+"""The kinds of device, and where on them a point runs. Free of torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mlbench.core.config import Config, rank_count
 from mlbench.core.errors import UserError
 
 MIB = 2**20
@@ -26,11 +27,6 @@ class DeviceKind:
     def shares_host_memory(self) -> bool:
         """Whether it is a GPU whose tensors take the host's memory, unseen in a process's size."""
         return not (self.is_host or self.own_memory)
-
-    def card_names(self, first: int, count: int, variables: Mapping[str, str | None]) -> list[str]:
-        """Consecutive cards, by names that hold whichever cards a process can see."""
-        visible = (variables.get(self.visible_variable or "") or "").split(",")
-        return [dict(enumerate(visible)).get(i) or str(i) for i in range(first, first + count)]
 
 
 # In the order in which `device=auto` prefers them. A CPU's slice is shorter than a neighbour's
@@ -75,3 +71,26 @@ def kind_named(name: str) -> DeviceKind:
     if name not in KINDS:
         raise UserError(f"There is no kind of device named {name!r}. Use {', '.join(KINDS)}.")
     return KINDS[name]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a point runs: `ranks` processes, on consecutive cards from `index` or on the host."""
+
+    kind: DeviceKind
+    index: int
+    ranks: int
+
+    @classmethod
+    def of(cls, config: Config) -> "Placement":
+        device = config["device"]
+        return cls(kind_named(device["type"]), device["index"], rank_count(config))
+
+    @property
+    def cards(self) -> range:
+        return range(self.index, self.index + self.ranks)
+
+    def card_names(self, variables: Mapping[str, str | None]) -> list[str]:
+        """Names that hold whichever cards a process with these variables can see."""
+        visible = (variables.get(self.kind.visible_variable or "") or "").split(",")
+        return [dict(enumerate(visible)).get(card) or str(card) for card in self.cards]

@@ -7,10 +7,10 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from mlbench.core.config import GROUPS, Config, MeasureConfig, select, show
-from mlbench.core.device_kinds import DeviceKind, kind_named
+from mlbench.core.device_kinds import DeviceKind, Placement
 from mlbench.core.protocol import Failure, SourceFile
 
 ID_PATTERN = re.compile(r"[\w=.-]+-[0-9a-f]{10}")
@@ -19,41 +19,13 @@ _NOT_IN_ID = ("measure", "rules", "baseline")
 _HUB_MODEL = "mlbench.models.hf.causal_lm"
 
 
-class AddedKey(NamedTuple):
-    """A key that the first release lacked. At its default it stays out of a point's id."""
-
-    key: str
-    default: Any
-    only_with: tuple[str, str] | None = None  # a key and its value, since users name keys too
-
-
-# Every key that is added to conf/ goes here. tests/test_point_ids.py fails until it does.
-ADDED_KEYS: list[AddedKey] = [
-    AddedKey("env.vars", {}),
-    AddedKey("env.revision", None),
-    AddedKey("env.python", None),
-    AddedKey("env", {}),
-    AddedKey("device.count", 1),
-    AddedKey("parallel", None),
-    AddedKey("model.revision", None, only_with=("model._target_", _HUB_MODEL)),
-    AddedKey("model.subfolder", None, only_with=("model._target_", _HUB_MODEL)),
-    AddedKey(
-        "workload.instruction_tokens",
-        48,
-        only_with=("workload._target_", "mlbench.workloads.vla_train.VLATrain"),
-    ),
-]
-
-
 @dataclass(frozen=True)
 class Code:
     """The workload's code, as it was when the sweep was planned."""
 
     imports: dict[str, SourceFile] = field(default_factory=dict)
     pickled: str | None = None  # the class in base 64, where `compare` was given one
-    digest: str | None = None  # of a class that is sent by value, with all that it refers to
-    data_digest: str | None = None  # of the tensors and arrays that it refers to
-    format1_digest: str | None = None  # what a format 1 record of the same code has as `source`
+    digest: str | None = None  # of that pickle, where the class is sent by value
     sent_files: tuple[str, ...] = ()  # where the functions that are sent by value were written
 
 
@@ -93,8 +65,12 @@ class Point:
         return self.config["measure"]
 
     @property
+    def placement(self) -> Placement:
+        return Placement.of(self.config)
+
+    @property
     def device_kind(self) -> DeviceKind:
-        return kind_named(self.config["device"]["type"])
+        return self.placement.kind
 
 
 def hub_commit(config: Mapping[str, Any]) -> str | None:
@@ -105,9 +81,12 @@ def hub_commit(config: Mapping[str, Any]) -> str | None:
 
 def _point_id(point: Point) -> str:
     """A name and a hash of the config. It ignores the time budget, and the rest of the grid."""
-    config, choices = _without_added_defaults(point.config), point.choices
-    if hub_commit(config):  # it is found, not asked for, so a moved branch keeps its folder
+    config: Any = copy.deepcopy(point.config)
+    choices = point.choices
+    # A commit is found, not asked for, so a branch that has moved keeps its folder.
+    if hub_commit(config):
         del config["model"]["commit"]
+    config.get("env", {}).pop("commit", None)
     what = {key: value for key, value in config.items() if key not in _NOT_IN_ID}
     swept = {key: select(config, key) for key in point.keys if key.startswith("measure.")}
     chosen = [choices[group] for group in GROUPS]
@@ -116,19 +95,6 @@ def _point_id(point: Point) -> str:
     words += [f"{key}={show(value)}" for key, value in sorted(config["sweep"].items())]
     slug = re.sub(r"[^\w=.-]+", "_", "-".join(filter(None, words)), flags=re.ASCII)
     return f"{slug[:80]}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"
-
-
-def _without_added_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    trimmed = copy.deepcopy(dict(config))
-    if select(trimmed, "env.revision"):  # its commit is found, not asked for
-        trimmed["env"].pop("commit", None)
-    for key, default, only_with in ADDED_KEYS:
-        applies = only_with is None or select(config, only_with[0]) == only_with[1]
-        section, _, name = key.rpartition(".")
-        node = select(trimmed, section) if section else trimmed
-        if applies and isinstance(node, dict) and node.get(name, default) == default:
-            node.pop(name, None)
-    return trimmed
 
 
 def short_names(keys: Iterable[str], taken: Collection[str] = ()) -> dict[str, str]:

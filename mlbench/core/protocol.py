@@ -125,7 +125,6 @@ class ClassInfo:
     named: list[str]  # the constructor's arguments
     required: list[str]
     takes_any: bool
-    file_digest: str | None  # of the file that defines it; None for mlbench's own
 
 
 @dataclass

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from mlbench.core.config import rank_count
 from mlbench.core.point import Point
 from mlbench.core.protocol import DeviceMemory, Failure, Machine, OutOfMemory
 from mlbench.engine.measurement import Measurement
@@ -13,7 +12,6 @@ from mlbench.engine.nvml import Gpu
 from mlbench.launch import host
 
 GIB = 2**30
-CAP_SHARE = 0.85  # of what is free: the rest covers the overshoot between two looks
 GROUP_SHARE = 0.8  # leaves room for other users
 KEPT_SHARE = 0.4  # for probes' workers that wait for their set, beside the next probe
 _HOST = "host"
@@ -81,7 +79,7 @@ class Capacity:
 
 
 def host_cap(point: Point, memory: host.Memory) -> int:
-    cap = int(CAP_SHARE * memory.free)
+    cap = int(host.CAP_SHARE * memory.free)
     asked = asked_cap(point)
     return min(cap, asked) if asked and point.device_kind.is_host else cap
 
@@ -99,7 +97,7 @@ def asked_cap(point: Point) -> int | None:
 
 def footprint(point: Point, device: DeviceMemory | None, process_bytes: int) -> dict[str, int]:
     """The bytes that one worker takes, by each memory's name. Each rank counts as the worst."""
-    ranks = rank_count(point.config)
+    ranks = point.placement.ranks
     on_device = (device.reserved if device else 0) + point.device_kind.context_bytes
     if point.device_kind.own_memory:
         return {_HOST: ranks * process_bytes} | dict.fromkeys(_memory_names(point), on_device)
@@ -118,7 +116,7 @@ def explain_oom(
     request = re.search(r"[Tt]ried to allocate ([\d.]+) (bytes|[KMG]iB)", failure.reason)
     wanted = float(request[1]) * _UNITS[request[2]] if request else 0
     others = max(0, total - free - GIB)  # about 1 GiB is the system's, the context's and ours
-    capped = cap is not None and cap <= CAP_SHARE * free
+    capped = cap is not None and cap <= host.CAP_SHARE * free
     retry = not capped and wanted < total and others > max(GIB, total / 10)
     where = "the host" if on_host else point.device_kind.name
     reason = f"{_RAN_OUT} {where}, with {free / GIB:.1f} of {total / GIB:.1f} GiB free"
@@ -149,6 +147,5 @@ def _too_full_to_open(failure: Failure, point: Point) -> Failure:
 
 
 def _memory_names(point: Point) -> list[str]:
-    kind, first = point.device_kind, point.config["device"]["index"]
-    cards = range(first, first + rank_count(point.config))
+    kind, cards = point.device_kind, point.placement.cards
     return [f"{kind.name}:{index}" for index in cards] if kind.own_memory else [_HOST]

@@ -182,7 +182,7 @@ class Group:
             slow = 0 if pace.helpers or self._fixed_rounds else uneven.slow_start(one)
             slow_rounds = max(slow_rounds, slow)
             if slow:
-                pace.warmup = one.rounds[slow].first_step or pace.warmup
+                pace.warmup = one.rounds[slow].first_step
             else:
                 pace.learn_warmup([*one.warmup_ms, *rounds_ms])
         for one in timed.values():

@@ -69,6 +69,19 @@ class Measurement:
         return self.findings
 
     @property
+    def counts(self) -> dict[str, int | float]:
+        """What all its ranks handle in a step, by unit."""
+        ranks = self.point.placement.ranks
+        return {unit: ranks * count for unit, count in self.probed.probe.counts.items()}
+
+    @property
+    def flops(self) -> Flops:
+        """Of all its ranks."""
+        one = self.probed.flops
+        total = None if one.flops is None else self.point.placement.ranks * one.flops
+        return Flops(total, one.flops_reason, one.attention)
+
+    @property
     def untracked_bytes(self) -> int:
         return untracked_bytes(self.probed.probe, self.probed.process_bytes, self.point.device_kind)
 

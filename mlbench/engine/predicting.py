@@ -6,9 +6,8 @@ from pathlib import Path
 from mlbench.core.config import has_process_group, rank_count
 from mlbench.core.point import Point
 from mlbench.core.protocol import Failure, Predict, Prediction
-from mlbench.engine import capacity
-from mlbench.launch import host
-from mlbench.launch.server import ForkServer, Worker
+from mlbench.launch.launcher import Launcher
+from mlbench.launch.server import Worker
 
 _HOST_RAN_OUT = (
     "the prediction itself ran out of this machine's memory, which says nothing of the point. "
@@ -23,7 +22,7 @@ _NO_GROUP = "a prediction has no process group, which this workload may need"
 
 def predict(
     point: Point,
-    server: ForkServer,
+    launcher: Launcher,
     log: Path | None = None,
     afterwards: Callable[[Worker], None] | None = None,
 ) -> Prediction:
@@ -35,11 +34,9 @@ def predict(
         raise point.failure
     if rank_count(point.config) > 1:
         raise Failure("skipped", _SEVERAL_RANKS)
-    cache = str(server.scratch / point.id / "predicted")
-    side = server.copies.side(point.config)
+    cache = str(launcher.scratch / point.id / "predicted")
     try:
-        with server.for_config(point.config).start(point.measure["timeout"], log, side) as worker:
-            worker.cap = int(capacity.CAP_SHARE * host.memory().free)
+        with launcher.start_alone(launcher.launch_of(point.config), log) as worker:
             prediction = worker.ask(Predict(point.config, point.code.pickled, cache))
             if afterwards:
                 afterwards(worker)

@@ -154,7 +154,7 @@ class Prober:
             measurement.facts, measurement.warnings = facts.columns, facts.warnings
             modules = worker.ask(protocol.ListModules())
             measurement.modules = {name.partition(".")[0] for name in modules}
-            starter.server.for_config(point.config).preload(modules)
+            starter.launcher.preload(starter.launcher.launch_of(point.config), modules)
             profile = _profile(worker, pace, measurement) if point.measure["profile"] else None
             flops = _flops(worker, probe, pace, 2.5 * seconds)
             if not worker.has_failed:

@@ -2,18 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from mlbench.core.config import has_process_group, rank_count
 from mlbench.core.point import Point
 from mlbench.core.protocol import Configure, Failure, ListImports, SourceFile
 from mlbench.engine import capacity
 from mlbench.engine.measurement import Measurement
 from mlbench.launch import host
-from mlbench.launch.ranks import AnyWorker, Ranks
-from mlbench.launch.server import ForkServer
+from mlbench.launch.launcher import Launcher
+from mlbench.launch.ranks import AnyWorker
 from mlbench.results.folder import LOG
 
 
@@ -46,24 +44,17 @@ class Kept(NamedTuple):
 
 
 class Starter:
-    def __init__(self, server: ForkServer, memory: capacity.Capacity, sources: SourceWatch) -> None:
-        self.server, self.capacity, self.sources = server, memory, sources
+    def __init__(self, launcher: Launcher, memory: capacity.Capacity, sources: SourceWatch) -> None:
+        self.launcher, self.capacity, self.sources = launcher, memory, sources
         self.kept: dict[Measurement, Kept] = {}
 
     def scratch(self, point: Point) -> Path:
         """A temporary folder that the point's workers share."""
-        return self.server.scratch / point.id
+        return self.launcher.scratch / point.id
 
     def launch(self, measurement: Measurement) -> AnyWorker:
-        """A fresh process, or one for each rank. It may still be importing torch."""
-        point = measurement.point
-        server = self.server.for_config(point.config)
-        side = self.server.copies.side(point.config)
-        timeout = point.measure["timeout"]
-        start = partial(server.start, timeout, measurement.folder / LOG, side)
-        if not has_process_group(point.config):
-            return start()
-        return Ranks(server, start, rank_count(point.config), timeout)
+        launch = self.launcher.launch_of(measurement.point.config)
+        return self.launcher.start(launch, measurement.folder / LOG)
 
     @contextmanager
     def configured(self, worker: AnyWorker, measurement: Measurement) -> Iterator[AnyWorker]:
@@ -73,7 +64,7 @@ class Starter:
         cache = str(self.scratch(point) / "compiled")
         try:
             with worker:
-                cap = worker.cap = int(capacity.CAP_SHARE * host_memory.free)
+                cap = worker.cap = int(host.CAP_SHARE * host_memory.free)
                 device_memory = worker.ask(
                     Configure(point.config, point.code.pickled, cache, cap, host_memory.free)
                 )

@@ -16,6 +16,7 @@ from mlbench.core.protocol import Machine
 from mlbench.results.schema import Environment
 
 ROOT = Path("/")
+CAP_SHARE = 0.85  # of what is free: the rest covers the overshoot between two looks
 now = time.monotonic  # the engine's clock, which tests replace
 
 
@@ -39,6 +40,11 @@ def memory() -> Memory:
                     used = int((folder / usage_file).read_text()) - cached
                     free, total = min(free, max(0, limit - used)), min(total, limit)
     return Memory(free, total)
+
+
+def default_cap() -> int:
+    """The most of the host's memory that one more worker may take."""
+    return int(CAP_SHARE * memory().free)
 
 
 def swap_bytes() -> int:

@@ -5,7 +5,7 @@ import re
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from multiprocessing.connection import wait
@@ -13,11 +13,22 @@ from pathlib import Path
 from typing import Any, Self
 
 from mlbench.core import protocol
-from mlbench.core.protocol import Command, Configure, Failure, Rank, ReplyT
-from mlbench.engine import capacity
+from mlbench.core.protocol import (
+    Command,
+    Configure,
+    DeviceMemory,
+    Facts,
+    Failure,
+    Imports,
+    Periodic,
+    Probe,
+    Rank,
+    ReplyT,
+    Slice,
+    Warmup,
+)
 from mlbench.launch import host
-from mlbench.launch.rank_replies import merged
-from mlbench.launch.server import POLL_S, ForkServer, Worker, reply_from, timed_out
+from mlbench.launch.server import POLL_S, Worker, reply_from, timed_out
 
 _CAUSE_WAIT_S = 5  # for the rank whose end the others have noticed to give its own reason
 _STACK_WAIT_S = 1
@@ -40,18 +51,19 @@ class Ranks:
 
     def __init__(
         self,
-        server: ForkServer,
+        scratch: Path,
+        while_waiting: Callable[[], None],
         start: Callable[[], Worker],
         count: int,
         timeout: float,
     ) -> None:
         self.cap: int | None = None
-        self._server, self._timeout = server, timeout
+        self._while_waiting, self._timeout = while_waiting, timeout
         self._shared_cap = math.inf  # on the host memory that they add together
         self._failure: Failure | None = None
         with ExitStack() as stack:
             folder = stack.enter_context(
-                tempfile.TemporaryDirectory(dir=server.scratch, ignore_cleanup_errors=True)
+                tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)
             )
             port = _reserve_port(stack.enter_context(socket.socket()))
             self._ranks = [Rank(index, count, folder, port) for index in range(count)]
@@ -92,7 +104,7 @@ class Ranks:
     def set_startup_aside(self) -> None:
         for worker in self._workers:
             worker.set_startup_aside()
-        self._shared_cap = capacity.CAP_SHARE * host.memory().free
+        self._shared_cap = host.default_cap()
 
     def look_at_memory(self) -> int:
         peaks = []
@@ -148,7 +160,7 @@ class Ranks:
                 if time.monotonic() > deadline:
                     raise self._hang(idle)
                 self._police(poll_s)
-                self._server.while_waiting()
+                self._while_waiting()
 
     def _police(self, poll_s: float) -> None:
         for rank, worker in enumerate(self._workers):
@@ -233,3 +245,69 @@ def hang(stacks: Mapping[int, str], finished: Collection[int]) -> tuple[int | No
 def _place(frames: list[tuple[str, str, str]]) -> str:
     file, line, function = next((f for f in frames if not _LIBRARY.search(f[0])), frames[0])
     return f"{Path(file).name}, line {line}, in {function}"
+
+
+def merged(replies: Sequence[Any]) -> Any:
+    """One reply from those of the ranks. What is not merged here is the first rank's."""
+    match replies[0]:
+        case Slice():
+            return _slice(replies)
+        case Probe():
+            return _probe(replies)
+        case Warmup():
+            graphs, cpu_s = max(r.graphs for r in replies), sum(r.cpu_s for r in replies)
+            return Warmup(max((r.steps_ms for r in replies), key=sum), graphs, cpu_s)
+        case Periodic():
+            return _periodic(replies)
+        case Facts(columns):
+            warnings = list(dict.fromkeys(text for r in replies for text in r.warnings))
+            graphs, backlog = max(r.graphs for r in replies), max(r.backlog for r in replies)
+            return Facts(columns, warnings, graphs, backlog)
+        case Imports():
+            files = {module: file for r in replies for module, file in r.files.items()}
+            return Imports(files, sorted({module for r in replies for module in r.just_written}))
+        case DeviceMemory():
+            return _device_memory(replies)
+    return replies[0]
+
+
+def _slice(slices: Sequence[Slice]) -> Slice:
+    """The slowest rank's, whole. Each step's own maximum would count a wait on both its sides."""
+    periodic_ms = [sum(map(sum, one.periodic_ms.values())) for one in slices]
+    # Where only some ranks do periodic work, the others' ordinary steps hold the wait for it.
+    busy = [one for one, ms in zip(slices, periodic_ms, strict=True) if 2 * ms >= max(periodic_ms)]
+    slowest = max(busy, key=lambda one: one.step_ms)
+    # A wait for a core may be a wait for another rank, which is the group's own cost.
+    waited = slowest.waited if len(slices) == 1 else None
+    return replace(slowest, waited=waited, cpu_s=sum(one.cpu_s for one in slices))
+
+
+def _probe(probes: Sequence[Probe]) -> Probe:
+    worst: dict[str, Any] = {
+        name: max(getattr(probe, name) for probe in probes)
+        for name in (
+            *("build_s", "first_step_ms", "helpers"),
+            *("startup_peak_bytes", "peak_bytes", "growth_bytes", "overhead_bytes"),
+        )
+    }
+    memories = [probe.device_memory for probe in probes if probe.device_memory]
+    return replace(
+        probes[0],
+        **worst,
+        compile_s=max((p.compile_s for p in probes if p.compile_s is not None), default=None),
+        steps_ms=max((probe.steps_ms for probe in probes), key=sum),
+        every={name: every for probe in probes for name, every in probe.every.items()},
+        device_memory=_device_memory(memories) if memories else None,
+    )
+
+
+def _periodic(replies: Sequence[Periodic]) -> Periodic:
+    every = {name: every for reply in replies for name, every in reply.every.items()}
+    names = dict.fromkeys(name for reply in replies for name in reply.periodic_ms)
+    slowest = {name: max((r.periodic_ms.get(name, []) for r in replies), key=sum) for name in names}
+    return Periodic(every, slowest)
+
+
+def _device_memory(memories: Sequence[DeviceMemory]) -> DeviceMemory:
+    fullest = min(memories, key=lambda memory: memory.free)
+    return replace(fullest, reserved=max(memory.reserved for memory in memories))

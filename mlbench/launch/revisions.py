@@ -1,11 +1,12 @@
 """`env.revision`: a temporary copy of the user's repository for each commit that is measured."""
 
 import contextlib
+import copy
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from mlbench.core.errors import UserError
 from mlbench.core.protocol import Side
 from mlbench.launch.git import checkouts, common_folder, find_commit, git, listed, repository_root
 
+WORKTREE = "worktree"
 _PREFIX, _TREES, _LOCK = "mlbench-revisions-", "trees", "lock"
 _SUBMODULE, _LINK = "160000", "120000"
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\n")
@@ -135,18 +137,35 @@ class Tree:
                         self._twin(path).symlink_to(path)
 
 
-class Copies:
-    """They are not in the server's scratch folder, where a script's writes would last."""
+class Revisions:
+    """Each revision's commit as it was first found, since a branch can move, and its copy."""
 
     def __init__(self) -> None:
         self._cleanup = contextlib.ExitStack()
+        self._commits: dict[str, str | None] = {WORKTREE: None}
         self._trees: dict[tuple[object, ...], Tree] = {}
         self._sides: dict[tuple[str | None, ...], Side] = {}
 
     def forget(self) -> None:
-        """For a new sweep, since the checkout's untracked files may have changed."""
+        """For a new sweep, since branches and the checkout's untracked files may have changed."""
+        self._commits = {WORKTREE: None}
         self._trees.clear()
         self._sides.clear()
+
+    def commit_of(self, config: Config) -> str | None:
+        """Of a config with a revision. None for the worktree."""
+        revision = select(config, "env.revision")
+        if revision not in self._commits:
+            self._commits[revision] = _commit_of(revision)
+        return self._commits[revision]
+
+    def pinned(self, config: Config) -> Config:
+        """The config with `env.commit`, if it has a revision."""
+        if select(config, "env.revision") is None:
+            return config
+        config = copy.deepcopy(config)
+        config["env"]["commit"] = self.commit_of(config)
+        return config
 
     def close(self) -> None:
         self._cleanup.close()
@@ -159,30 +178,28 @@ class Copies:
         (own / _TREES).mkdir()  # only once it is locked, or another sweep would clear it
         return own / _TREES
 
-    def side(self, config: Config) -> Side | None:
-        """Where the workers of a config run, once its commit is pinned. None if it has no side."""
-        if select(config, "env.revision") is None:
-            return None
-        key = (select(config, "env.commit"), *words_of(config))
+    def side(self, commit: str | None, words: Sequence[str]) -> Side:
+        """Where workers run at that commit, or for None at the files as they are."""
+        key = (commit, *words)
         if key not in self._sides:
-            self._sides[key] = self._new_side(config)
+            self._sides[key] = self._new_side(commit, words)
         return self._sides[key]
 
-    def _new_side(self, config: Config) -> Side:
-        root, commit = repository_root(), select(config, "env.commit")
+    def _new_side(self, commit: str | None, words: Sequence[str]) -> Side:
+        root = repository_root()
         folders = list(map(str, checkouts(root)))
         if commit is None:
             return Side(str(root), str(root), folders)
-        tree = self._tree(root, commit, config)
+        tree = self._tree(root, commit, words)
         return Side(str(root), str(tree.folder), folders, commit, tree.borrowed, tree.notes)
 
-    def _tree(self, root: Path, commit: str, config: Config) -> Tree:
-        named = [file for file in untracked_code(root) if is_named(file, config)]
+    def _tree(self, root: Path, commit: str, words: Sequence[str]) -> Tree:
+        named = [file for file in untracked_code(root) if is_named(file, words)]
         key = (commit, *named)
         if key not in self._trees:
             try:
                 home = Path(tempfile.mkdtemp(dir=self._folder))
-                self._trees[key] = Tree(root, commit, home, lambda file: is_named(file, config))
+                self._trees[key] = Tree(root, commit, home, lambda file: is_named(file, words))
             except OSError as error:
                 raise UserError(
                     f"Commit {commit[:12]} cannot be copied: {error}. If the disk is full, set "
@@ -191,9 +208,19 @@ class Copies:
         return self._trees[key]
 
 
-def is_named(file: Path, config: Config) -> bool:
-    """Whether the config names that Python file, by its path or as a module."""
-    for word in words_of(config):
+def _commit_of(revision: str) -> str:
+    root = repository_root()
+    if commit := find_commit(root, revision):
+        return commit
+    raise UserError(
+        f"env.revision={revision} names no single commit in {root}. Give a branch, a tag, a "
+        f"commit or {WORKTREE}. A remote's branch needs git fetch, and a name like origin/main."
+    )
+
+
+def is_named(file: Path, words: Sequence[str]) -> bool:
+    """Whether one of the words names that Python file, by its path or as a module."""
+    for word in words:
         if word.endswith(".py") and os.path.realpath(word) == str(file):
             return True
         parts = word.split(".")

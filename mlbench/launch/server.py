@@ -21,14 +21,12 @@ import msgspec
 import psutil
 
 from mlbench.core import protocol
-from mlbench.core.config import Config, select, variables
 from mlbench.core.errors import UserError
 from mlbench.core.interpreter import FORKS, python_command
 from mlbench.core.protocol import Command, Failure, ReplyT, Side
 from mlbench.launch import host
-from mlbench.launch.other_python import OtherPython, find_python
+from mlbench.launch.other_python import OtherPython
 from mlbench.launch.resident import Resident
-from mlbench.launch.revisions import Copies, clear_abandoned
 
 START_S = 600  # for torch's import, which is no part of a build or a step
 POLL_S = 0.01
@@ -53,27 +51,21 @@ class ForkServer:
     """
 
     def __init__(
-        self, variables: Mapping[str, str | None] | None = None, python: str | None = None
+        self,
+        variables: Mapping[str, str | None],
+        python: str | None,
+        while_waiting: Callable[[], None],
     ) -> None:
-        self._variables = variables or {}
+        self._variables, self.while_waiting = variables, while_waiting
         self._python = OtherPython(python, self._environment()) if python else None
         self.scratch = Path(tempfile.mkdtemp(prefix="mlbench-"))
-        self.copies = Copies()
-        self.while_waiting: Callable[[], None] = lambda: None
         self._log = self.scratch / "server.log"
         self._imported: dict[str, None] = {}  # in the order of their import
         self._awaits_reply = False
         self._connection, self._far_end = Pipe()
         self._started: subprocess.Popen[bytes] | None = None
-        self._others: dict[str, ForkServer] = {}
 
-    def __enter__(self) -> Self:
-        clear_abandoned()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        for other in self._others.values():
-            other.__exit__()
+    def close(self) -> None:
         self._far_end.close()
         if self._started:
             self._started.terminate()
@@ -85,18 +77,6 @@ class ForkServer:
                 self._started.kill()
                 self._started.wait()
         shutil.rmtree(self.scratch, ignore_errors=True)
-        self.copies.close()
-
-    def for_config(self, config: Config) -> "ForkServer":
-        """The server for that config's environment, which must be set before torch's import."""
-        own, python = variables(config), select(config, "env.python")
-        if not own and not python:
-            return self
-        key = json.dumps([own, python and find_python(python)], sort_keys=True)
-        if key not in self._others:
-            self._others[key] = ForkServer(own, python)
-            self._others[key].while_waiting = lambda: self.while_waiting()
-        return self._others[key]
 
     @property
     def _process(self) -> subprocess.Popen[bytes]:
@@ -137,7 +117,7 @@ class ForkServer:
         if FORKS:
             _send_preload(self._connection, new)
 
-    def start(self, timeout: float, log: Path | None = None, side: Side | None = None) -> "Worker":
+    def start(self, timeout: float, log: Path | None, side: Side | None) -> "Worker":
         connection, far_end = Pipe()
         with far_end:
             fields = dataclasses.asdict(side) if side else None

@@ -13,6 +13,7 @@ from mlbench.core.errors import UserError
 from mlbench.plan import grammar as typed_axes
 from mlbench.plan import hydra_settings, mistakes
 from mlbench.plan.compose import Choices, Composer, is_referred_to, last_of_each_key
+from mlbench.plan.config_tree import ConfigTree
 from mlbench.plan.mistakes import did_you_mean
 from mlbench.plan.request import Axis, Override, Request, refuse_too_many
 from mlbench.plan.validate import validated
@@ -23,9 +24,13 @@ _SHAPING_KEYS = ("device.", "env.", "rules.", "parallel", "workload._target_", "
 
 
 class Grid:
-    def __init__(self, request: Request) -> None:
+    """A mode may have a section of the config. It is in no point, and serves no other mode."""
+
+    def __init__(self, request: Request, own_section: str | None = None) -> None:
         self.request = request
         self.tree = typed_axes.config_tree(request.files, request.overrides)
+        self.sections = _mode_sections(self.tree)
+        self._others = tuple(f"{name}." for name in self.sections if name != own_section)
         self.hydra_overrides = typed_axes.hydra_overrides(request.overrides, self.tree)
         hydra_settings.refuse_other_plugins(self.hydra_overrides, self.tree)
         self.composer = Composer(self.tree, self.hydra_overrides)
@@ -55,7 +60,7 @@ class Grid:
             f"hydra.searchpath names {path}, which does not exist."
             for path in self.tree.unavailable()
         ]
-        self.warnings += self._unused_tune_keys()
+        self.warnings += self._unused_keys()
         self.cautions = {c["rules"]["caution"] for c in self.configs if "caution" in c["rules"]}
 
     def compose(self, cell: Cell, over: Sequence[Override] = ()) -> tuple[Config, Choices]:
@@ -66,8 +71,9 @@ class Grid:
         changed = [o.key for o in values if o.key in GROUPS and o.value != chosen.get(o.key)]
         config, choices = self.composer.compose(values, lenient=changed)
         config.pop("baseline", None)
-        if isinstance(config.get("tune"), dict):  # as against a label of that name
-            del config["tune"]
+        for name in self.sections:
+            if isinstance(config.get(name), dict):  # as against a label of that name
+                del config[name]
         return validated(config), choices
 
     def overrides(self, cell: Cell, over: Sequence[Override] = ()) -> list[Override]:
@@ -107,18 +113,17 @@ class Grid:
         return [key for key in plain if key in config and not is_referred_to(key, self.whole)]
 
     def _cells(self) -> list[Cell]:
-        if typed := [axis[0].key for axis in self.axes if axis[0].key.startswith("tune.")]:
+        if typed := [axis[0].key for axis in self.axes if axis[0].key.startswith(self._others)]:
             raise UserError(
-                f"{typed[0]} is for a search, and would have no effect here. Remove it, or use "
-                "`python -m mlbench tune …` or mlbench.tune."
+                f"{typed[0]} would have no effect here. Remove it, or use {_command_for(typed[0])}."
             )
         refuse_too_many(math.prod(map(len, self.axes)))
         return [list(cell) for cell in itertools.product(*self.axes)]
 
-    def _unused_tune_keys(self) -> list[str]:
-        """Those of a config file, which may serve a sweep and a search alike."""
-        keys = sorted(key for key in self.pinned if key.startswith("tune."))
-        return [f"{key} has no effect here. It is for `python -m mlbench tune`." for key in keys]
+    def _unused_keys(self) -> list[str]:
+        """Those of a config file, which may serve several modes."""
+        keys = sorted(key for key in self.pinned if key.startswith(self._others))
+        return [f"{key} has no effect here. It is for {_command_for(key)}." for key in keys]
 
     def _axes(self) -> dict[str, Axis]:
         texts = self.request.overrides
@@ -173,6 +178,15 @@ class Grid:
         typed = [text for text in self.request.overrides if not hydra_settings.is_hydras(text)]
         typed += [_axis_text(axis) for axis in self.request.axes]
         return output_folder(self.composer, key, [*self._samples(), *sized], typed)
+
+
+def _mode_sections(tree: ConfigTree) -> list[str]:
+    shared = {*Config.__annotations__, "defaults", "hydra"}
+    return [name for name in tree.content("mlbench") if name not in shared]
+
+
+def _command_for(key: str) -> str:
+    return f"`python -m mlbench {key.partition('.')[0]}`"
 
 
 def _holds(override: Override, config: Config, choices: Choices) -> bool:

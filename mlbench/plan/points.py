@@ -63,7 +63,7 @@ class Planner:
         auto: str,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
-        self._grid, self._resolver, self._auto = grid, resolver, auto
+        self._grid, self._resolver, self.auto = grid, resolver, auto
         self._on_progress = on_progress
         self._has_ranks = asks_for_ranks(grid)
         self._on_cpu = any(kind_named(self._device(config)).is_host for config in grid.configs)
@@ -134,10 +134,10 @@ class Planner:
             return config["device"]["type"]
         if chosen := self._chosen_device(config):
             return chosen[0]
-        return self._auto if self._resolver.takes_device(config) else HOST.name
+        return self.auto if self._resolver.takes_device(config) else HOST.name
 
     def _chosen_device(self, config: Config) -> tuple[str, int] | None:
-        is_open = config["device"]["type"] == "auto" and self._auto != HOST.name
+        is_open = config["device"]["type"] == "auto" and self.auto != HOST.name
         is_open = is_open and not self._has_ranks  # such a script cannot run without its group
         return self._resolver.chosen_device(config) if is_open and has_own_setup(config) else None
 
@@ -184,7 +184,8 @@ def _column_keys(grid: Grid) -> list[str]:
     keys = [o.key for o in typed if o.key != "compile"]
     if "device.count" not in keys and has_several_ranks(grid):
         keys.append("device.count")  # set by a file, and it tells a point from its baseline
-    keys = [key for key in keys if not key.startswith(("rules.", "tune."))]
+    sections = tuple(f"{name}." for name in ("rules", *grid.sections))
+    keys = [key for key in keys if not key.startswith(sections)]
     return [key for key in keys if not grid.tree.is_group(key)] + [
         key
         for key in keys

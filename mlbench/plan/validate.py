@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from mlbench.core.config import INJECTED, PARALLEL, Config, TuneConfig, has_own_setup, select, show
+from mlbench.core.config import INJECTED, PARALLEL, Config, has_own_setup, select, show
 from mlbench.core.device_kinds import KINDS
 from mlbench.core.errors import UserError
 from mlbench.plan.mistakes import did_you_mean
@@ -32,8 +32,8 @@ def _one_of(*values: Any) -> Allowed:
 
 
 _FINITE = Meta(le=sys.float_info.max)
-_POSITIVE = Allowed(Annotated[float, Meta(gt=0), _FINITE], "a number above 0")
-_FROM_ZERO = Allowed(Annotated[float, Meta(ge=0), _FINITE], "a number from 0")
+POSITIVE = Allowed(Annotated[float, Meta(gt=0), _FINITE], "a number above 0")
+FROM_ZERO = Allowed(Annotated[float, Meta(ge=0), _FINITE], "a number from 0")
 _FLAG = _one_of(False, True)
 _COMPILE_MODES = ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 _MOST_RANKS = 64  # more than one node has GPUs
@@ -44,10 +44,10 @@ _TOP_KEYS = {
 }
 _SECTIONS = {
     "measure": {
-        "seconds": _POSITIVE,
-        "interval": _FROM_ZERO,
-        "timeout": _POSITIVE,
-        "memory_gib": _POSITIVE.or_null(),
+        "seconds": POSITIVE,
+        "interval": FROM_ZERO,
+        "timeout": POSITIVE,
+        "memory_gib": POSITIVE.or_null(),
         "sets": _whole(1).or_null(),
         "steps": _whole(1).or_null(),
         "warmup": _whole(0).or_null(),
@@ -65,12 +65,6 @@ _SECTIONS = {
         "tf32": _FLAG,
     },
 }
-_TUNE_KEYS = {
-    "seconds": _POSITIVE,
-    "max_drift": _FROM_ZERO.or_null(),
-    "drift": Allowed(str, "a column's name").or_null(),
-    "batch": Allowed(str, "a key's name").or_null(),
-}
 
 
 def validated(config: Any) -> Config:
@@ -82,10 +76,8 @@ def validated(config: Any) -> Config:
     for section in (*_SECTIONS, "workload", "sweep", "rules"):
         if not isinstance(config.get(section), dict):
             raise UserError(f"{section} must hold keys, as in {section}.key=value. See --help.")
-    config["device"].setdefault("count", 1)  # a config that an earlier release saved lacks these
-    config.setdefault("parallel", None)
     for section, keys in _SECTIONS.items():
-        _validate_section(section, config[section], keys)
+        validate_section(section, config[section], keys)
     for key, allowed in _TOP_KEYS.items():
         _convert(config, key, allowed)
     try:
@@ -99,14 +91,7 @@ def validated(config: Any) -> Config:
     return config
 
 
-def validated_tune(node: Any) -> TuneConfig:
-    if not isinstance(node, dict):
-        raise UserError("tune must hold keys, as in tune.seconds=300.")
-    _validate_section("tune", node, _TUNE_KEYS)
-    return msgspec.convert(node, TuneConfig)
-
-
-def _validate_section(section: str, node: dict[str, Any], keys: dict[str, Allowed]) -> None:
+def validate_section(section: str, node: dict[str, Any], keys: dict[str, Allowed]) -> None:
     if unknown := [key for key in node if key not in keys]:
         raise UserError(
             f"There is no {section}.{unknown[0]}.{did_you_mean(unknown[0], keys)} "

@@ -11,7 +11,7 @@ from mlbench.core.device_kinds import MIB
 from mlbench.report import text, trends
 from mlbench.report.ranks import has_scaling, ranks_answer
 from mlbench.report.text import INTERVAL, Titles, listed, with_total
-from mlbench.results import deciding, rows, scaling, stats
+from mlbench.results import deciding, rows, stats
 from mlbench.results.metrics import phase_column, rate_column
 from mlbench.results.rows import MeasuredResult, Result, only_measured
 from mlbench.results.steps import phase_times
@@ -29,8 +29,8 @@ def titles(results: Sequence[Result]) -> Titles:
 
 def throughput_unit(results: Sequence[Result]) -> str | None:
     """The unit in which to compare throughput, if the points' steps do unequal work."""
-    counts = [scaling.work(result.record) for result in only_measured(results)]
-    counts += filter(None, (scaling.baseline_work(result.record) for result in results))
+    counts = [result.record.counts for result in only_measured(results)]
+    counts += filter(None, (result.record.baseline_counts for result in results))
     if not counts:
         return None
     shared = [unit for unit in counts[0] if all(unit in own for own in counts)]
@@ -43,8 +43,8 @@ def baseline_ids(results: Sequence[Result]) -> set[str]:
 
 def does_other_work(result: MeasuredResult) -> bool:
     """Whether its step handles more or less than its baseline's."""
-    theirs = scaling.baseline_work(result.record)
-    return bool(theirs) and theirs != scaling.work(result.record)
+    theirs = result.record.baseline_counts
+    return bool(theirs) and theirs != result.record.counts
 
 
 def has_telling_memory_ratio(result: MeasuredResult) -> bool:

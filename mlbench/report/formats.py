@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from mlbench.report.sweeps import UNPAIRED, by_sweep
-from mlbench.report.tables import table_of
+from mlbench.report.table import Table, Tabulate
 from mlbench.report.text import printable
 from mlbench.results.folder import REPORT, SUMMARY, write_text
 from mlbench.results.frames import frame
@@ -44,17 +44,18 @@ def json_rows(results: Sequence[Result]) -> str:
     return json.dumps(rows, indent=1, allow_nan=False) + "\n"
 
 
-def markdown(results: Sequence[Result]) -> str:
+def markdown(results: Sequence[Result], table_of: Tabulate) -> str:
     sweeps = by_sweep(results)
     if len(sweeps) == 1:
-        return _markdown_table(results)
-    parts = [f"### {_escaped(name)}\n\n{_markdown_table(own)}" for name, own in sweeps.items()]
+        return _markdown_table(table_of(results))
+    parts = [
+        f"### {_escaped(name)}\n\n{_markdown_table(table_of(own))}" for name, own in sweeps.items()
+    ]
     return "\n".join([f"{UNPAIRED}\n", *parts])
 
 
-def _markdown_table(results: Sequence[Result]) -> str:
+def _markdown_table(content: Table) -> str:
     """One sweep's table, with the notes without which its marks and gaps cannot be read."""
-    content = table_of(results)
     columns = [*content.labels, *(column for run in content.columns for column in run)]
     lines = [
         _row(_escaped(column.header) for column in columns),
@@ -86,10 +87,12 @@ def _plain(cell: Any) -> Any:
     return cell.isoformat() if isinstance(cell, pd.Timestamp) else cell
 
 
-def write_summaries(folder: Path, results: Sequence[Result], problems: Sequence[str]) -> None:
+def write_summaries(
+    folder: Path, results: Sequence[Result], problems: Sequence[str], table_of: Tabulate
+) -> None:
     from mlbench.report.page import page
 
-    write_text(folder / REPORT, page(results, problems))
+    write_text(folder / REPORT, page(results, problems, table_of))
     write_text(folder / SUMMARY, csv(results))
 
 

@@ -37,7 +37,7 @@ def gate(
 
 def _sweep(results: Sequence[Result], limits: Limits) -> Iterator[tuple[int, str]]:
     if results[0].record.sweep.predicted:
-        yield UNDECIDED, "it is an estimate. The gate needs measured points: run it as a sweep."
+        yield UNDECIDED, "it holds predictions. The gate needs measured points: run it as a sweep."
         return
     compared = False
     for result, title in titles(results).items():

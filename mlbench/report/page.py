@@ -17,7 +17,7 @@ from mlbench.core.config import show
 from mlbench.report import charts, text
 from mlbench.report.answer import titles
 from mlbench.report.sweeps import UNPAIRED, by_sweep
-from mlbench.report.tables import table_of
+from mlbench.report.table import Tabulate
 from mlbench.report.text import INTERVAL, with_total
 from mlbench.results.rows import Result, frame_errors, only_measured
 
@@ -50,7 +50,7 @@ _CHARTS = {
 _SVG = {"svg.fonttype": "none", "svg.hashsalt": "mlbench"}
 
 
-def page(results: Sequence[Result], problems: Sequence[str]) -> str:
+def page(results: Sequence[Result], problems: Sequence[str], table_of: Tabulate) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -59,12 +59,12 @@ def page(results: Sequence[Result], problems: Sequence[str]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    sweeps = [_sweep(name, own) for name, own in by_sweep(results).items()]
+    sweeps = [_sweep(name, own, table_of) for name, own in by_sweep(results).items()]
     template = templates.get_template("page.html.jinja")
     return template.render(sweeps=sweeps, problems=problems, unpaired=UNPAIRED)
 
 
-def _sweep(name: str, results: Sequence[Result]) -> dict[str, Any]:
+def _sweep(name: str, results: Sequence[Result], table_of: Tabulate) -> dict[str, Any]:
     faults = []
 
     def part(what: str, make: Callable[[Sequence[Result]], Any]) -> Any:

@@ -7,7 +7,6 @@ from enum import IntEnum, auto
 
 from mlbench.core.config import select, show
 from mlbench.core.point import varying
-from mlbench.modes.tune.answer import tune_answer
 from mlbench.report import ranks, text
 from mlbench.report.answer import (
     answer,
@@ -65,6 +64,10 @@ class Table:
     failures: list[str]
     warnings: list[str]
     answer: list[str]
+    to_paste: Sequence[str] = ()  # lines after the answer, which must not be wrapped
+
+
+Tabulate = Callable[[Sequence[Result]], Table]  # for the results of one sweep
 
 
 def table(results: Sequence[Result]) -> Table:
@@ -84,7 +87,7 @@ def table(results: Sequence[Result]) -> Table:
         legend=legend,
         failures=by_text(results, _reasons),
         warnings=_warnings(results),
-        answer=tune_answer(results, tuning) if (tuning := results[0].tuning) else answer(results),
+        answer=answer(results),
     )
 
 
@@ -154,8 +157,6 @@ def _baselines(results: Sequence[Result]) -> tuple[list[list[Column]], str | Non
 
 
 def _horizon(results: Sequence[Result]) -> str:
-    if any(result.record.format_version == 1 for result in results):
-        return "Format 1 times are medians, which miss what a step does only now and then"
     shortest = min(result.values["longest_run"] for result in results)
     return f"Work that a step does less often than once in {shortest:,} steps may be missed"
 

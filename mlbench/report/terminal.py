@@ -11,12 +11,10 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from mlbench.modes.tune.answer import TO_PASTE
 from mlbench.report import text
 from mlbench.report.answer import titles
 from mlbench.report.sweeps import by_sweep
-from mlbench.report.table import Column, Rank
-from mlbench.report.tables import table_of
+from mlbench.report.table import Column, Rank, Table, Tabulate
 from mlbench.report.text import WIDTH, printable
 from mlbench.results.rows import Result, only_measured
 
@@ -29,18 +27,18 @@ _STYLES |= {"yes": "green", "close": "yellow", "no": "red"}
 Runs = Sequence[Sequence[Column]]
 
 
-def print_table(results: Sequence[Result]) -> None:
-    _print(_console(), results, every_column=False)
+def print_table(results: Sequence[Result], table_of: Tabulate) -> None:
+    _print(_console(), results, table_of(results), every_column=False)
 
 
-def full_text(results: Sequence[Result]) -> str:
+def full_text(results: Sequence[Result], table_of: Tabulate) -> str:
     """Each sweep's table with every column. Those that do not fit go on below."""
     written = io.StringIO()
     console, sweeps = _console(written), by_sweep(results)
     for name, own in sweeps.items():
         if len(sweeps) > 1:
             console.print(f"\n{printable(name)}")
-        _print(console, own, every_column=True)
+        _print(console, own, table_of(own), every_column=True)
     return written.getvalue()
 
 
@@ -56,14 +54,13 @@ def _console(file: io.StringIO | None = None) -> Console:
     )
 
 
-def _print(console: Console, results: Sequence[Result], every_column: bool) -> None:
+def _print(console: Console, results: Sequence[Result], content: Table, every_column: bool) -> None:
     def say(line: str, style: str = "", indent: str = "  ") -> None:
         wrapped = textwrap.fill(
             printable(line), WIDTH, subsequent_indent=indent, break_on_hyphens=False
         )
         console.print(Text(wrapped, style))
 
-    content = table_of(results)
     console.print()
     if content.question:
         say(content.question, "bold")
@@ -91,10 +88,9 @@ def _print(console: Console, results: Sequence[Result], every_column: bool) -> N
     if keys or content.legend or content.failures or content.warnings:
         console.print()
     for line in content.answer:
-        if line.startswith(TO_PASTE):  # a line break would cut the command short
-            console.print(Text(printable(line), "bold"), soft_wrap=True)
-        else:
-            say(line, "bold", indent="")
+        say(line, "bold", indent="")
+    for line in content.to_paste:  # a line break would cut a command short
+        console.print(Text(printable(line), "bold"), soft_wrap=True)
 
 
 def _header_lines(column: Column) -> list[str]:

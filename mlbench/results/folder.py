@@ -15,10 +15,11 @@ import msgspec
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
+from mlbench import __version__
 from mlbench.core.errors import UserError
 from mlbench.core.point import Point
 from mlbench.results.reading import MANIFEST, RECORD, NewerFormat, read_manifest, read_record
-from mlbench.results.schema import Manifest, Record, SweepInfo
+from mlbench.results.schema import FORMAT_VERSION, Manifest, Record, SweepInfo
 
 LOG = "log.txt"
 _LOCK = ".mlbench.lock"
@@ -32,7 +33,7 @@ CONFIG, OVERRIDES = "config.yaml", "overrides.yaml"
 class Folder:
     path: Path
     manifest: Manifest  # of the present command
-    has_earlier_sweep: bool
+    earlier: Manifest | None  # of the last one
     existed: bool
 
     def of(self, point_id: str) -> Path:
@@ -52,6 +53,8 @@ class Folder:
             raise
         except UserError:
             return None
+        if record.format_version != FORMAT_VERSION:
+            raise _of_other_release(self.path, "an earlier mlbench")
         _refuse_mixing(self.path, record.sweep, self.manifest.sweep.predicted)
         return record if record.id == point_id else None
 
@@ -80,7 +83,7 @@ class Folder:
 
     def withdraw(self) -> None:
         """Undo the opening, for a command that was refused before it saved any point."""
-        if self.has_earlier_sweep:
+        if self.earlier:
             return
         with contextlib.suppress(OSError):
             for name in (MANIFEST, _LOCK):
@@ -91,9 +94,9 @@ class Folder:
 
 @contextlib.contextmanager
 def open_folder(
-    path: Path | None, argv: list[str] | None, predicted: bool = False
+    path: Path | None, argv: list[str] | None, mode: str, predicted: bool = False
 ) -> Iterator[Folder]:
-    """Lock the folder, by default a new one under outputs/. `predicted` is for an estimate."""
+    """Lock the folder, by default a new one under outputs/. `argv` repeats the command."""
     with explaining_write_errors(path or Path("outputs")):
         existed = path is not None and path.exists()
         path = (path or _new_folder()).absolute()
@@ -102,6 +105,7 @@ def open_folder(
         if earlier is None:
             _refuse_foreign_summaries(path)
         else:
+            refuse_other_release(path, earlier)
             _refuse_mixing(path, earlier.sweep, predicted)
         lock = FileLock(path / _LOCK)
         try:
@@ -117,10 +121,11 @@ def open_folder(
             started=earlier.sweep.started if earlier else now,
             name=path.name,
             command=None if argv is None else shlex.join(["python", "-m", "mlbench", *argv]),
+            mode=mode,
             predicted=predicted,
         )
-        manifest = Manifest(sweep=sweep, argv=argv, cwd=os.getcwd())
-        folder = Folder(path, manifest, has_earlier_sweep=earlier is not None, existed=existed)
+        manifest = Manifest(sweep=sweep, argv=argv, cwd=os.getcwd(), release=__version__)
+        folder = Folder(path, manifest, earlier, existed)
         if earlier is None:  # a used folder keeps its command until the new one is accepted
             folder.save_manifest()
         yield folder
@@ -140,10 +145,24 @@ def _new_folder() -> Path:
         path = stem.with_name(f"{stem.name}-{number}")
 
 
+def refuse_other_release(path: Path, manifest: Manifest) -> None:
+    if manifest.release != __version__:
+        raise _of_other_release(path, f"mlbench {manifest.release}", manifest.sweep.command)
+
+
+def _of_other_release(path: Path, writer: str, command: str | None = None) -> UserError:
+    """Another release may measure or name a point otherwise."""
+    again = f"run its command in a new folder: {command}" if command else "use a new folder."
+    return UserError(
+        f"{path} was written by {writer}, so mlbench {__version__} cannot add to it. It still "
+        f"opens with mlbench.load and `mlbench report`. To measure it again, {again}"
+    )
+
+
 def _refuse_mixing(path: Path, found: SweepInfo, predicted: bool) -> None:
     """A point's prediction has the id of its measurement, so one would replace the other."""
     if found.predicted != predicted:
-        held = "an estimate's predictions" if found.predicted else "measured points"
+        held = "predictions" if found.predicted else "measured points"
         raise UserError(
             f"{path} holds {held}, and predictions and measurements never share a folder. "
             "Give another hydra.sweep.dir: mlbench.load and report read both together."

@@ -8,8 +8,7 @@ import numpy as np
 
 from mlbench.core.config import Config, has_own_setup, rank_count, select
 from mlbench.core.device_kinds import MIB, kind_named
-from mlbench.results import comparison, format1, scaling, stats, steadiness
-from mlbench.results.scaling import work
+from mlbench.results import comparison, scaling, stats, steadiness
 from mlbench.results.schema import MeasuredRecord, Record, Timing
 from mlbench.results.steps import (
     flat,
@@ -42,7 +41,7 @@ def metrics(record: MeasuredRecord) -> dict[str, Any]:
     row = _times(record) | _comparison(record)
     row |= scaling.efficiency_columns(record, row)
     step_s = row["step_ms"] / 1000
-    row |= {rate_column(unit): count / step_s for unit, count in scaling.work(record).items()}
+    row |= {rate_column(unit): count / step_s for unit, count in record.counts.items()}
     rules = record.config["rules"]
     for column, names in rules["shares"].items():
         spent = sum(row.get(phase_column(name), 0) for name in names)
@@ -86,7 +85,7 @@ def _known(values: dict[str, Any]) -> dict[str, Any]:
 def _times(record: MeasuredRecord) -> dict[str, Any]:
     timing = record.timing
     rounds = flat([one.rounds for one in timing.sets])
-    row = _format_1_times(timing) if record.format_version == 1 else _step_times(timing)
+    row = _step_times(timing)
     if comparison.is_latency(timing):
         calls = flat([[*timed.lead_in_ms, *(timed.calls_ms or [])] for timed in rounds])
         row |= {"step_min_ms": min(calls), "step_max_ms": max(calls)}
@@ -122,14 +121,6 @@ def _step_times(timing: Timing) -> dict[str, Any]:
     return row | {"step_ms": mean_ms} | means
 
 
-def _format_1_times(timing: Timing) -> dict[str, Any]:
-    calls = [ms for one in timing.sets for timed in one.rounds for ms in timed.calls_ms or []]
-    # A median of calls would lose periodic work.
-    row = _quartiles(calls if calls and not timing.every else flat(step_times(timing)))
-    phases = {phase_column(name): median(flat(sets)) for name, sets in phase_times(timing).items()}
-    return row | {"step_ms": row["step_median_ms"]} | phases
-
-
 def _quartiles(times: list[float]) -> dict[str, Any]:
     low, middle, high = np.percentile(times, [25, 50, 75]).tolist()
     return {"step_median_ms": middle, "step_q1_ms": low, "step_q3_ms": high}
@@ -143,18 +134,17 @@ def _comparison(record: MeasuredRecord) -> dict[str, Any]:
     ratios, reason = _ratios(record, baseline.timing)
     if (ratio := ratios.get("")) is None:
         return {"ratio_reason": "the step is too short for the clock"}
-    verdict = format1.verdict if record.format_version == 1 else stats.verdict
     row: dict[str, Any] = {"ratio_reason": reason} if ratio.low is None else {}
     for prefix, estimate in ratios.items():
-        row |= _ratio_columns(prefix, estimate, verdict(estimate))
+        row |= _ratio_columns(prefix, estimate, stats.verdict(estimate))
     if baseline.peak_bytes:
         row["memory_ratio"] = record.memory.peak_bytes / baseline.peak_bytes
     else:
         row["memory_ratio_reason"] = "the baseline holds no tensor"
-    own, theirs = scaling.work(record), scaling.baseline_work(record)
+    own, theirs = record.counts, baseline.counts
     if unit := next((unit for unit in own if unit in theirs), None):
         per_unit = ratio.times(theirs[unit] / own[unit])
-        row |= _ratio_columns("throughput_", per_unit.inverse(), verdict(per_unit))
+        row |= _ratio_columns("throughput_", per_unit.inverse(), stats.verdict(per_unit))
     return row
 
 
@@ -163,10 +153,6 @@ def _ratios(record: MeasuredRecord, other: Timing) -> tuple[dict[str, stats.Esti
     own = record.timing
     phases, others = phase_times(own), phase_times(other)
     names = [n for n in record.config["rules"]["compare_phases"] if n in phases and n in others]
-    if record.format_version == 1:
-        found = {"": format1.ratio(step_times(own), step_times(other))}
-        found |= {f"{name}_": format1.ratio(phases[name], others[name]) for name in names}
-        return _known(found), f"an interval needs {format1.FEWEST_SETS} sets"
     found = {"": comparison.ratio(own, other)}
     found |= {f"{n}_": comparison.ratio_of(phases[n], others[n], own, other) for n in names}
     ratios: dict[str, stats.Estimate] = _known(found)
@@ -207,7 +193,6 @@ def _arithmetic(record: MeasuredRecord, step_s: float) -> dict[str, Any]:
     if record.flops.flops is None:
         return row | {"utilization_reason": "the FLOPs are unknown"}
     ranks = rank_count(record.config)
-    row["flops"] = ranks * record.flops.flops
     row["flops_per_s"] = row["flops"] / step_s
     gpu, precision = record.environment.gpu, record.config["precision"]
     arithmetic = precision["autocast"] or precision["weights"]
@@ -243,7 +228,7 @@ def stream_columns(record: MeasuredRecord) -> dict[str, Any]:
         # The mean within a step, so that the waits add up to it. Over steps, the median.
         row[each] = median(map(fmean, later))
         row[tail] = float(np.percentile(flat(later), 95))
-        per_arrival = work(record)[rule["unit"]] / fmean(map(len, streams))
+        per_arrival = record.counts[rule["unit"]] / fmean(map(len, streams))
         row[rule["rate"]] = 1000 * per_arrival / row[each]
     return row
 

@@ -1,5 +1,6 @@
 """Finding and reading records and manifests. Only the schema decides that a file is damaged."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,8 +11,7 @@ import msgspec
 from mlbench.core.config import select
 from mlbench.core.errors import UserError
 from mlbench.core.point import ID_PATTERN
-from mlbench.data.shallow_json import parse_json
-from mlbench.results.migrations import migrated
+from mlbench.results.migrations import migrated, migrated_manifest
 from mlbench.results.schema import FORMAT_VERSION, Manifest, MeasuredRecord, PredictedRecord, Record
 
 RECORD = "result.json"
@@ -66,7 +66,7 @@ def read_manifest(folder: Path) -> Manifest:
     if not path.is_file():
         raise UserError(f"{folder} has no {MANIFEST}. Give the folder that the sweep printed.")
     try:
-        return msgspec.convert(_read_json(path), Manifest)
+        return msgspec.convert(migrated_manifest(_read_json(path)), Manifest)
     except NewerFormat:
         raise
     except (UserError, msgspec.ValidationError) as error:
@@ -76,19 +76,22 @@ def read_manifest(folder: Path) -> Manifest:
         ) from error
 
 
+def manifest_in(folder: Path) -> Manifest | None:
+    try:
+        return read_manifest(folder)
+    except UserError:  # a record can be read alone
+        return None
+
+
 def is_sweep_folder(folder: Path) -> bool:
     """Whether it holds our manifest, which makes the summaries in it ours too."""
-    try:
-        read_manifest(folder)
-    except UserError:
-        return False
-    return True
+    return manifest_in(folder) is not None
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        content = parse_json(path.read_bytes())
-    except (OSError, ValueError) as error:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{path} is damaged: {cause}.") from error
     version = content.get("format_version") if isinstance(content, dict) else None

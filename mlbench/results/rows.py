@@ -8,13 +8,18 @@ from pathlib import Path
 from statistics import median
 
 from mlbench.core.errors import UserError
-from mlbench.results.columns import ColumnNames, Row, bare_row, measured_row
+from mlbench.results.columns import ColumnNames, Row, bare_row, fact_column, measured_row
 from mlbench.results.predictions import predicted_columns
-from mlbench.results.reading import ForeignFile, Paths, own_record_files, read_record, record_files
-from mlbench.results.schema import MeasuredRecord, PredictedRecord, Record, Timing
-from mlbench.results.speedup import manifest_in, tuning_of, with_marks
+from mlbench.results.reading import (
+    ForeignFile,
+    Paths,
+    manifest_in,
+    own_record_files,
+    read_record,
+    record_files,
+)
+from mlbench.results.schema import Manifest, MeasuredRecord, PredictedRecord, Record, Timing
 from mlbench.results.stats import Estimate
-from mlbench.results.tuning import Tuning
 
 
 class NoReadableRecord(UserError):
@@ -30,7 +35,12 @@ class Result:
     labels: Row
     values: Row
     unnamed_values: Row = field(repr=False)  # before `name_columns`
-    tuning: Tuning | None = field(default=None, repr=False)  # the search that it is a trial of
+    manifest: Manifest | None = field(default=None, repr=False)  # None for a record read alone
+
+    @property
+    def mode(self) -> str:
+        """The question that was last asked of its folder."""
+        return (self.manifest or self.record).sweep.mode
 
     @property
     def is_measured(self) -> bool:
@@ -109,7 +119,7 @@ def _read_records(files: Iterable[Path]) -> tuple[dict[Path, Record], list[str]]
 
 
 def _results(records: dict[Path, Record], errors: list[str]) -> tuple[list[Result], list[str]]:
-    results = _with_tunings([_result(path, record) for path, record in records.items()])
+    results = _with_manifests([_result(path, record) for path, record in records.items()])
     results.sort(key=lambda r: (r.values["started"], r.record.sweep.id, r.record.index))
     problems = [f"{error} It is left out." for error in errors]
     problems += [
@@ -120,13 +130,15 @@ def _results(records: dict[Path, Record], errors: list[str]) -> tuple[list[Resul
     return name_columns(results), problems
 
 
-def _with_tunings(results: Sequence[Result]) -> list[Result]:
-    """The results, with the columns `best` and `largest` on the trials of a search."""
+def _with_manifests(results: Sequence[Result]) -> list[Result]:
+    """The results, with their folder's manifest and a column for each of its marks."""
     manifest_of, marked = cache(manifest_in), []
     for result in results:
-        if tuning := tuning_of(result.record, manifest_of(result.path.absolute().parent.parent)):
-            row = with_marks(result.values, result.record, tuning)
-            result = replace(result, values=row, unnamed_values=row, tuning=tuning)
+        manifest = manifest_of(result.path.absolute().parent.parent)
+        if manifest and manifest.sweep.id == result.record.sweep.id:
+            marks = {name: result.record.id == key for name, key in manifest.marks.items()}
+            row = {fact_column(k) if k in marks else k: v for k, v in result.values.items()} | marks
+            result = replace(result, values=row, unnamed_values=row, manifest=manifest)
         marked.append(result)
     return marked
 

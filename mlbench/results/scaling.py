@@ -1,4 +1,4 @@
-"""What several ranks do together. A record's `counts`, and its baseline's, are one rank's."""
+"""Scaling efficiency: what several ranks do together, against as many lone ranks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,16 +10,6 @@ EFFICIENCY = "scaling_efficiency"
 EFFICIENCY_COLUMNS = (EFFICIENCY, f"{EFFICIENCY}_low", f"{EFFICIENCY}_high")
 _COUNT = "device.count"
 _NOT_THE_POINT = (_COUNT, "parallel", "repeat")
-
-
-def work(record: MeasuredRecord) -> dict[str, float]:
-    """What all its ranks handle in a step, by unit."""
-    return {unit: count * rank_count(record.config) for unit, count in record.counts.items()}
-
-
-def baseline_work(record: Record) -> dict[str, float]:
-    counts = record.baseline.counts if record.baseline else {}
-    return {unit: count * baseline_ranks(record) for unit, count in counts.items()}
 
 
 def baseline_ranks(record: Record) -> int:

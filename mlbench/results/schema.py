@@ -20,9 +20,8 @@ from mlbench.core.protocol import (
     Prediction,
     SourceFile,
 )
-from mlbench.results.tuning import Tuning
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ANSWERS = ("ok", "skipped", "oom")  # the statuses that say something about the point itself
 POWER_CAP = "power cap"  # the one cause in `GpuState.throttled` that is normal for a busy card
 
@@ -37,7 +36,8 @@ class SweepInfo(Struct, kw_only=True):
     started: str  # ISO 8601
     name: str
     command: str | None = None  # None for a call from Python
-    predicted: bool = False  # it is an estimate, in which nothing is measured
+    mode: str = "sweep"  # the question that it answers: a module under modes/
+    predicted: bool = False  # its records are predictions, and nothing in it is measured
 
     def __post_init__(self) -> None:
         if datetime.fromisoformat(self.started).tzinfo is None:
@@ -49,7 +49,9 @@ class Manifest(Struct, kw_only=True):
     sweep: SweepInfo
     argv: list[str] | None
     cwd: str
-    tuning: Tuning | None = None  # for a search
+    release: str  # of mlbench, which alone may add to the folder
+    marks: dict[str, str | None] = {}  # by column, the id of the one point for which it is true
+    state: dict[str, Any] | None = None  # what its mode has found, in that mode's own shape
 
 
 class Environment(Struct, kw_only=True):
@@ -74,7 +76,7 @@ class Round(Struct, kw_only=True, omit_defaults=True):
     """One worker's slice."""
 
     at_s: float
-    first_step: int | None = None  # the number of its first timed step. None in format 1
+    first_step: int  # the number of its first timed step
     steps: Annotated[int, Meta(ge=1)]
     step_ms: float  # without periodic work
     phases_ms: dict[str, float]
@@ -190,14 +192,17 @@ class Record(Struct, kw_only=True):
     sweep: SweepInfo
     labels: dict[str, Any]
     config: Config
-    source: str | None = None  # Code.digest, or in format 1 Code.format1_digest
-    source_data: str | None = None  # Code.data_digest
-    imports: dict[str, SourceFile] | None = None  # its baseline's too. None in format 1
+    source: str | None = None  # Code.digest
+    imports: dict[str, SourceFile] = {}  # its baseline's too
     environment: Environment
     notes: list[str] = []
     warnings: list[Advice] = []
     baseline: Baseline | None = None
     timing: Timing | None = None
+
+    @property
+    def baseline_counts(self) -> dict[str, float]:
+        return self.baseline.counts if self.baseline else {}
 
 
 class PredictedRecord(Record, kw_only=True):
@@ -211,7 +216,7 @@ class MeasuredRecord(Record, kw_only=True):
     """The record of a measured point whose status is `ok`."""
 
     timing: Timing
-    counts: dict[str, Count] = {}
+    counts: dict[str, Count] = {}  # of all its ranks together, as are the FLOPs
     facts: dict[str, Any] = {}
     drift: dict[str, Any] = {}
     reasons: dict[str, str] = {}  # for each unknown fact or drift, and for "drift" and "examine"
@@ -223,7 +228,7 @@ class MeasuredRecord(Record, kw_only=True):
     memory: Memory
     startup: Startup
     interval: Interval | None = None
-    time_spent: TimeSpent | None = None  # None in format 1
+    time_spent: TimeSpent | None = None
 
     def __post_init__(self) -> None:
         shape = [len(one.rounds) for one in self.timing.sets]

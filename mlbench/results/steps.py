@@ -1,6 +1,6 @@
 """The times in a `Timing`: by round, by phase and by step."""
 
-from statistics import fmean, median
+from statistics import fmean
 from typing import TypeVar
 
 from mlbench.results.schema import Round, TimedSet, Timing
@@ -45,8 +45,6 @@ def timed_steps(timed: Round) -> list[float]:
 def steps_run(one: TimedSet) -> int:
     """How many steps the process had run by the end of its rounds."""
     last = one.rounds[-1]
-    if last.first_step is None:
-        return len(one.warmup_ms) + sum(timed.steps for timed in one.rounds)
     return last.first_step + last.steps
 
 
@@ -54,7 +52,7 @@ def by_step_number(one: TimedSet) -> dict[int, float]:
     """The milliseconds of each step in a process's rounds, the lead-ins' too. The first is 0."""
     times: dict[int, float] = {}
     for timed in one.rounds:
-        if timed.first_step is not None and timed_steps(timed):
+        if timed_steps(timed):
             first = timed.first_step - len(timed.lead_in_ms)
             times |= dict(enumerate([*timed.lead_in_ms, *timed_steps(timed)], first))
     return times
@@ -72,9 +70,5 @@ def _periodic_shares(timing: Timing, own: TimedSet) -> dict[str, float]:
         samples = own.periodic_ms.get(name)
         samples = samples or flat([one.periodic_ms.get(name, []) for one in timing.sets])
         if samples:
-            shares[name] = (median if _is_format_1(own) else fmean)(samples) / every
+            shares[name] = fmean(samples) / every
     return shares
-
-
-def _is_format_1(one: TimedSet) -> bool:
-    return one.rounds[0].first_step is None

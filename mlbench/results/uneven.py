@@ -42,7 +42,7 @@ def long_run_times(timing: Timing) -> list[list[float]]:
     times, cycles = step_times(timing), find_cycles(timing)
     for own, one in zip(times, timing.sets, strict=True):
         for index, timed in enumerate(one.rounds):
-            if cycles and timed.first_step is not None:
+            if cycles:
                 steps = range(timed.first_step, timed.first_step + timed.steps)
                 own[index] += sum(c.spread_ms(step) for c in cycles for step in steps) / len(steps)
     return times
@@ -103,7 +103,7 @@ def needs_long_run(timing: Timing) -> bool:
         for one in timing.sets
         for timed in one.rounds
         if (timed.waited or 0) < _UNDISTURBED or timing.helpers
-        for step, ms in enumerate(timed_steps(timed) or [timed.step_ms], timed.first_step or 0)
+        for step, ms in enumerate(timed_steps(timed) or [timed.step_ms], timed.first_step)
     ]
     if len(times) < 8:
         return False

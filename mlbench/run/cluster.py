@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import psutil
 from omegaconf import open_dict
 
-from mlbench.core.config import rank_count
 from mlbench.core.device_kinds import CLUSTER_GPU, HOST
 from mlbench.core.errors import UserError
 from mlbench.core.point import Point
@@ -184,10 +183,10 @@ def needs_of(point: Point) -> Needs:
     """Of the point or its baseline, whichever has more. One rank gets what the user asked for."""
     gpus = cores = 0
     for one in filter(None, (point, point.baseline)):
-        device, ranks = one.config["device"], rank_count(one.config)
-        if ranks > 1:
-            gpus = max(gpus, device["index"] + ranks if one.device_kind.own_memory else 0)
-            cores = max(cores, ranks * (device["threads"] or 1))
+        placement = one.placement
+        if placement.ranks > 1:
+            gpus = max(gpus, placement.cards.stop if placement.kind.own_memory else 0)
+            cores = max(cores, placement.ranks * (one.config["device"]["threads"] or 1))
     return Needs(gpus, cores)
 
 

@@ -15,9 +15,9 @@ from mlbench.core.device_kinds import KINDS
 from mlbench.core.errors import UserError
 from mlbench.core.point import Point
 from mlbench.core.protocol import Failure
-from mlbench.launch.server import ForkServer
+from mlbench.launch.launcher import Launcher
 from mlbench.results.folder import Folder
-from mlbench.run.preflight import Machines, describe_machine
+from mlbench.run.machines import Machines
 from mlbench.run.progress import Progress
 from mlbench.run.recorder import Recorder
 from mlbench.run.resume import Saved
@@ -81,14 +81,14 @@ class PointJob:
         saved = self._folder.record(self._point.id)
         if saved and saved.status != "interrupted":  # it was queued again after it had saved
             return
-        with ForkServer() as server:
-            machines = Machines(server, describe_machine)
+        with Launcher() as launcher:
+            machines = Machines(launcher)
             point = _failed_without_device(self._point, machines)
             if point.baseline:
                 point = replace(point, baseline=_failed_without_device(point.baseline, machines))
             point = machines.skipped_if_too_few(point)
             recorder = Recorder(self._folder, machines, [point], Progress())
-            recorder.measure([point], server, self._saved)
+            recorder.measure([point], launcher, self._saved)
 
 
 def _failed_without_device(point: Point, machines: Machines) -> Point:

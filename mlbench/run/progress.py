@@ -1,10 +1,18 @@
 """How a running sweep tells its caller what it is doing."""
 
+from typing import Self
+
 from mlbench.results.schema import Record
 
 
 class Progress:
     """Shows nothing. The command line overrides each method."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Nothing more will be told."""
 
     def planned(self, done: int, total: int) -> None:
         """This many of the grid's points have been composed and checked."""

@@ -13,7 +13,7 @@ from mlbench.engine.measurement import Measurement
 from mlbench.engine.schedule import Scheduler
 from mlbench.engine.starting import SourceWatch, Starter
 from mlbench.launch.host import describe_environment
-from mlbench.launch.server import ForkServer
+from mlbench.launch.launcher import Launcher
 from mlbench.results import advice, comparison, schema, stats
 from mlbench.results.folder import Folder
 from mlbench.results.schema import (
@@ -27,7 +27,7 @@ from mlbench.results.schema import (
     Timing,
 )
 from mlbench.run import resume, revisions
-from mlbench.run.preflight import Machines
+from mlbench.run.machines import Machines
 from mlbench.run.progress import Progress
 
 NOT_MEASURED = "the sweep stopped before this point was measured"
@@ -74,7 +74,7 @@ class Recorder:
         self._save(self._failed(point, failure))
 
     def measure(
-        self, points: Sequence[Point], server: ForkServer, saved: resume.Saved, afresh: bool = False
+        self, points: Sequence[Point], launcher: Launcher, saved: resume.Saved, afresh: bool = False
     ) -> None:
         """Measure the points. `saved` are the folder's records from before.
 
@@ -82,12 +82,12 @@ class Recorder:
         """
         sources = SourceWatch(resume.known_files(saved, points))
         scheduler = Scheduler(
-            Starter(server, Capacity(self._machine), sources),
+            Starter(launcher, Capacity(self._machine), sources),
             lambda point: self.folder.of(point.id),
             self._save,
             self._progress.update,
         )
-        server.while_waiting = self._progress.refresh
+        launcher.while_waiting = self._progress.refresh
         resumed = [] if afresh else points
         earlier = {p.id: record for p in resumed if (record := self._to_add_to(p, saved))}
         unpaired = [p.id for p in resumed if resume.lacks_only_its_ratio(saved.get(p.id), p)]
@@ -101,7 +101,7 @@ class Recorder:
     def _to_add_to(self, point: Point, saved: resume.Saved) -> MeasuredRecord | None:
         """The point's record, if new sets can join its own: the machine must be the same."""
         record = resume.record_to_extend(point, saved)
-        if record is None or record.format_version == 1:
+        if record is None:
             return None
         return None if self.differences({point.id: record}, point) else record
 
@@ -171,7 +171,6 @@ def shared_fields(
         "labels": point.labels,
         "config": point.config,
         "source": point.code.digest,
-        "source_data": point.code.data_digest,
         "imports": baseline_imports | point.code.imports | measurement.imports,
         "environment": environment,
         "notes": notes,
@@ -210,7 +209,7 @@ def _baseline(measurement: Measurement) -> Baseline | None:
     if measured and measured.failure:
         entry.reason = f"{measured.failure.status}: {measured.failure.reason}"
     elif measured:
-        entry.counts = measured.probed.probe.counts
+        entry.counts = measured.counts
         entry.peak_bytes = measured.probed.probe.peak_bytes
         entry.untracked_bytes = measured.untracked_bytes
         entry.timing = measurement.baseline_timing
@@ -224,14 +223,14 @@ def _measured(measurement: Measurement, shared: dict[str, Any]) -> MeasuredRecor
     return MeasuredRecord(
         status="ok",
         warnings=[Advice("workload", text) for text in warnings],
-        counts=probe.counts,
+        counts=measurement.counts,
         facts=measurement.facts.values,
         drift=measurement.drift.values,
         reasons=measurement.facts.reasons | measurement.drift.reasons,
         other_task=measurement.other_task,
         column_styles=probe.column_styles,
         parameters=probe.parameters,
-        flops=findings.flops,
+        flops=measurement.flops,
         profile=findings.profile,
         memory=schema.Memory(
             peak_bytes=probe.peak_bytes,

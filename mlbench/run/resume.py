@@ -55,7 +55,7 @@ def describes(record: Record, point: Point) -> bool:
     """Whether the record's outcome holds for the point, with or without its ratio."""
     if record.status not in ANSWERS:
         return False
-    if record.imports is not None and record.source_data != point.code.data_digest:
+    if record.source != point.code.digest:
         return False
     commit, earlier_commit = hub_commit(point.config), hub_commit(record.config)
     if commit and earlier_commit and commit != earlier_commit:
@@ -80,7 +80,7 @@ def refuse_changed_code(saved: Saved, points: Sequence[Point]) -> None:
     digest_of = cache(_digest)
     for record, point in _answers_of_same_class(saved, points):
         changed = []
-        for module, file in (record.imports or {}).items():
+        for module, file in record.imports.items():
             if is_of_a_commit(file):
                 continue
             imported = point.code.imports.get(module)
@@ -88,13 +88,8 @@ def refuse_changed_code(saved: Saved, points: Sequence[Point]) -> None:
                 imported = None
             if file.digest != (imported.digest if imported else digest_of(file.path)):
                 changed.append(file.path)
-        if record.imports is None:
-            expected = point.code.format1_digest
-            differs = bool(record.source and expected and record.source != expected)
-        else:
-            differs = record.source != point.code.digest
-        if changed or differs:
-            where = f" ({', '.join(changed[:3])})" if changed else ""
+        if changed:
+            where = f" ({', '.join(changed[:3])})"
             raise UserError(
                 f"The source of {point.target} has changed{where} since this folder's points were "
                 "measured, and old and new rows would not be comparable. Use a new folder, or "
@@ -105,7 +100,7 @@ def refuse_changed_code(saved: Saved, points: Sequence[Point]) -> None:
 def known_files(saved: Saved, points: Sequence[Point]) -> Iterator[SourceFile]:
     """The user's files as the plan and the saved answers had them."""
     for record, _ in _answers_of_same_class(saved, points):
-        yield from (record.imports or {}).values()
+        yield from record.imports.values()
     for point in _with_baselines(points):
         yield from point.code.imports.values()
 
@@ -116,21 +111,16 @@ def notes(saved: Saved, points: Sequence[Point]) -> Iterator[str]:
     kept = [record for point, record in pairs if is_finished(point, saved)]
     if kept:
         yield f"{len(kept)} of {len(points)} points are already finished."
-    if unchecked := sum(record.imports is None for record in kept):
-        yield (
-            f"{unchecked} of them are in format 1, which does not list the files that a workload "
-            "imports, so those imports were not checked for changes."
-        )
     if extended := sum(record_to_extend(point, saved) is not None for point in points):
         yield (
             f"{extended} points get more time. Their new rounds are added to the saved ones, "
-            "unless those are in format 1 or from another machine or version."
+            "unless those are from another machine or version."
         )
     if replaced := sum(r.status == "ok" and not describes(r, point) for point, r in pairs):
         yield (
             f"{replaced} points are measured again, because they had another baseline, memory "
-            "cap, model commit or data, or no profile. Each earlier record is kept as "
-            "result.replaced-*."
+            "cap or model commit, or no profile, or their class was defined anew. "
+            "Each earlier record is kept as result.replaced-*."
         )
 
 

@@ -1,50 +1,20 @@
 """What a sweep pins, refuses and says about the revisions that it compares."""
 
-import copy
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from mlbench.core.config import Config, select
+from mlbench.core.config import select
 from mlbench.core.errors import UserError
 from mlbench.core.point import Code, Point
 from mlbench.core.protocol import Side, SourceFile
 from mlbench.engine.measurement import Measurement
 from mlbench.launch import git
-from mlbench.launch.revisions import words_of
+from mlbench.launch.revisions import WORKTREE, words_of
 from mlbench.results.schema import ANSWERS, Advice, Record
 
-WORKTREE = "worktree"
 _OF_A_COMMIT = re.compile(r"[0-9a-f]{40,64}:")
-
-
-class Pins:
-    """Each revision's commit as it was first found, since a branch can move during a sweep."""
-
-    def __init__(self) -> None:
-        self._commits: dict[str, str | None] = {WORKTREE: None}
-
-    def pinned(self, config: Config) -> Config:
-        """The config with `env.commit`, which is None for the worktree."""
-        revision = select(config, "env.revision")
-        if revision is None:
-            return config
-        if revision not in self._commits:
-            self._commits[revision] = _commit_of(revision)
-        config = copy.deepcopy(config)
-        select(config, "env")["commit"] = self._commits[revision]
-        return config
-
-
-def _commit_of(revision: str) -> str:
-    root = git.repository_root()
-    if commit := git.find_commit(root, revision):
-        return commit
-    raise UserError(
-        f"env.revision={revision} names no single commit in {root}. Give a branch, a tag, a "
-        f"commit or {WORKTREE}. A remote's branch needs git fetch, and a name like origin/main."
-    )
 
 
 def side_notes(side: Side, code: Code, target: str) -> list[str]:

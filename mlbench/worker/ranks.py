@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from mlbench.core.config import Config
-from mlbench.core.device_kinds import kind_named
+from mlbench.core.device_kinds import Placement, kind_named
 from mlbench.core.errors import Skip
 from mlbench.core.protocol import GROUP_VARIABLE, STACK_SIGNAL, Rank
 from mlbench.worker import torch_private
@@ -27,7 +27,7 @@ def as_rank(config: Config, rank: Rank) -> Config:
     """Set the rank's variables, and return the config with its own card and threads."""
     device, kind = config["device"].copy(), kind_named(config["device"]["type"])
     if kind.visible_variable:  # so that LOCAL_RANK is the card's index, as scripts assume
-        cards = kind.card_names(device["index"], rank.count, os.environ)
+        cards = Placement(kind, device["index"], rank.count).card_names(os.environ)
         os.environ[kind.visible_variable] = ",".join(cards)
         device["index"] = rank.index
     # torchrun's default. A group of one has it too, so that ranks and baseline are alike.

@@ -8,10 +8,8 @@ import inspect
 import os
 import pickle
 import random
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +22,6 @@ from mlbench.core.protocol import ClassInfo, Rank
 from mlbench.worker import hooks, ranks
 from mlbench.worker.cuda import Cuda, hide_cards
 from mlbench.worker.devices import Device, open_device
-from mlbench.worker.imports import file_digest, is_inside_mlbench
 from mlbench.worker.optimizer import OptimizerFactory
 from mlbench.worker.precision import Precision
 
@@ -183,13 +180,10 @@ def describe_class(cls: Any) -> ClassInfo:
         )
     parameters = inspect.signature(cls).parameters.values()
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    module = sys.modules.get(getattr(cls, "_built_from", cls).__module__)
-    file = getattr(module, "__file__", None)
     return ClassInfo(
         named=[p.name for p in named],
         required=[p.name for p in named if p.default is p.empty],
         takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
-        file_digest=file_digest(Path(file)) if file and not is_inside_mlbench(file) else None,
     )
 
 

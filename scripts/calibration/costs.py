@@ -11,10 +11,10 @@ from typing import Any
 from calibration.methods import measured
 from calibration.summary import Target
 from calibration.trivial import Millisecond
-from mlbench.launch.server import ForkServer
+from mlbench.launch.launcher import Launcher
 
 
-def measure(server: ForkServer) -> list[Target]:
+def measure(server: Launcher) -> list[Target]:
     def row(name: str) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:
             overrides = [f"workload._target_=calibration.trivial.{name}", "measure.seconds=3"]
@@ -50,7 +50,7 @@ def _bare_loop_ms(steps: int = 25) -> float:
     return 1000 * (time.perf_counter() - began) / steps
 
 
-def _one_more_point(server: ForkServer) -> float:
+def _one_more_point(server: Launcher) -> float:
     """Seconds, planning and the report included, with a budget of next to nothing."""
     seconds = []
     for points in (2, 22):

@@ -11,13 +11,13 @@ from scipy.special import stdtrit
 from torch.utils.benchmark import Timer
 
 from calibration.cases import Case, Pair
-from mlbench.launch.server import ForkServer
-from mlbench.plan.grid import Grid
+from mlbench.launch.launcher import Launcher
+from mlbench.modes.sweep import Sweep
 from mlbench.plan.request import Request
 from mlbench.results import stats
 from mlbench.results.rows import Result
+from mlbench.run import session
 from mlbench.run.progress import Progress
-from mlbench.run.sweep import run_sweep
 
 Row = dict[str, Any]
 
@@ -32,17 +32,17 @@ class _Stopwatch(Progress):
         self.seconds = time.perf_counter() - self.began
 
 
-def measured(overrides: list[str], server: ForkServer, folder: Path) -> tuple[list[Result], float]:
+def measured(overrides: list[str], server: Launcher, folder: Path) -> tuple[list[Result], float]:
     """Each point's result, and the wall time, which includes starting every worker."""
     watch = _Stopwatch()
     request = Request(["workload=custom", "device=cpu", *overrides], output=folder)
-    outcome = run_sweep(Grid(request), watch, server)
+    outcome = session.run(Sweep(request), watch, server)
     if outcome.interrupt:
         raise outcome.interrupt
     return outcome.results, watch.seconds
 
 
-def through_mlbench(case: Case, pair: Pair, seed: int, server: ForkServer, folder: Path) -> Row:
+def through_mlbench(case: Case, pair: Pair, seed: int, server: Launcher, folder: Path) -> Row:
     overrides = [
         f"workload._target_={pair.cls.__module__}.{pair.cls.__name__}",
         f"+sweep.{pair.key}={pair.values[0]},{pair.values[1]}",

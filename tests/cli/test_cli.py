@@ -64,7 +64,7 @@ def test_workers_can_be_spawned_where_forking_is_unsafe(cli, tmp_path):
 
 
 def test_check_says_what_the_machine_resolves(command, tmp_path, server, monkeypatch):
-    monkeypatch.setattr("mlbench.modes.check.ForkServer", lambda: contextlib.nullcontext(server))
+    monkeypatch.setattr("mlbench.modes.check.Launcher", lambda: contextlib.nullcontext(server))
     # On a machine that seems busy, no line can fail by the clock.
     monkeypatch.setattr("mlbench.results.metrics.UNDER_LOAD", 0)
     done = command("check", "device=cpu", "device.threads=1", "measure.seconds=0.1")

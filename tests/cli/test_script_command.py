@@ -7,7 +7,7 @@ from conftest import ONCE
 from test_script_workload import PLAIN, START
 
 import mlbench
-from mlbench.cli.script import with_script_as_overrides
+from mlbench.cli.parser import with_script_as_overrides
 from mlbench.core.protocol import Machine
 from mlbench.plan.grid import Grid
 from mlbench.plan.points import Planner

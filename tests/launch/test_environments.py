@@ -273,6 +273,6 @@ def test_bytecode_is_not_sent_to_another_version_of_python(installed, fake, tmp_
         def step(self):
             pass
 
-    monkeypatch.setattr("mlbench.run.sweep.ForkServer", lambda: contextlib.nullcontext(fake))
+    monkeypatch.setattr("mlbench.run.session.Launcher", lambda: contextlib.nullcontext(fake))
     with pytest.raises(UserError, match=r"Python 3\.99\.0 cannot run\. Define it at the top"):
         mlbench.compare(Local, overrides=["env.python=old"], output=tmp_path, quiet=True)

@@ -15,8 +15,8 @@ from conftest import ONCE, column, kinds
 import mlbench
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import DescribeClass
+from mlbench.launch.launcher import Launcher
 from mlbench.launch.revisions import Copies, clear_abandoned
-from mlbench.launch.server import ForkServer
 from mlbench.plan.grammar import parse
 from mlbench.report.table import table
 from mlbench.run.revisions import Pins
@@ -185,7 +185,7 @@ print(by_path.NAME, by_finder.NAME, by_hand.NAME, library.NAME)
 
     def seen(revision):
         config = {"workload": {}, "model": None, "env": {"revision": revision}}
-        with ForkServer() as server:
+        with Launcher() as server:
             side = server.copies.side(Pins().pinned(config))
             command = [sys.executable, "-c", program, json.dumps(vars(side))]
             printed = subprocess.check_output(command, text=True)
@@ -288,7 +288,7 @@ def test_a_preloaded_library_from_the_repository_is_imported_anew(repository, mo
     write({"timm/__init__.py": "NAME = 'newer'"})
     monkeypatch.syspath_prepend(repository)
     config = {"workload": {"_target_": "bench.Step"}, "model": None, "env": {"revision": "main"}}
-    with ForkServer() as server:
+    with Launcher() as server:
         server.preload(["timm"])
         with server.start(600, side=server.copies.side(Pins().pinned(config))) as worker:
             assert worker.ask(DescribeClass(config, None)).file_digest
@@ -385,6 +385,6 @@ input()
         clear_abandoned()
         [left] = (tmp_path / "temp").iterdir()
         process.kill()
-    with ForkServer():
+    with Launcher():
         assert not left.exists()
     assert Path("data/x").read_text() == "kept"

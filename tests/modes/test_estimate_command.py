@@ -26,7 +26,7 @@ SIZES = "+sweep.mib=4096,8192,20480,24064"  # in 24 GiB: yes, yes, close, no
 @pytest.fixture
 def estimate(fake, command, monkeypatch):
     for module in (estimating, sweep):
-        monkeypatch.setattr(module, "ForkServer", lambda: contextlib.nullcontext(fake))
+        monkeypatch.setattr(module, "Launcher", lambda: contextlib.nullcontext(fake))
 
     def estimate(*overrides, folder="out"):
         done = command("estimate", *FAKE, *overrides, f"hydra.sweep.dir={folder}", "-m")
@@ -233,7 +233,7 @@ def test_a_fact_or_a_key_named_fits_stays_apart_from_the_verdict(estimate, tmp_p
 
 
 def test_a_real_worker_predicts_a_users_class(server, command, monkeypatch, tmp_path):
-    monkeypatch.setattr(estimating, "ForkServer", lambda: contextlib.nullcontext(server))
+    monkeypatch.setattr(estimating, "Launcher", lambda: contextlib.nullcontext(server))
     (tmp_path / "huge.py").write_text(
         "import torch\n"
         "class Step:\n"

@@ -14,13 +14,14 @@ import mlbench
 from mlbench.core import protocol
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import Columns, Failure
-from mlbench.modes.tune import run_tune
+from mlbench.modes.tune import Tune
 from mlbench.modes.tune.space import Space
+from mlbench.modes.tune.state import tuning_in
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import ConfigFiles, Request
 from mlbench.report.table import table
 from mlbench.results.frames import frame
-from mlbench.run import sweep
+from mlbench.run import session
 
 SPACE = ["+sweep.batch=range(1,251)", "+sweep.lean=false,true", "measure.memory_gib=1"]
 SMALL = ["+sweep.batch=1,2,4,8,200", "+sweep.lean=false,true", "measure.memory_gib=1"]
@@ -67,7 +68,7 @@ def tune(fake, tmp_path, monkeypatch):
     def tune(*overrides):
         listener = Listener()
         request = Request([*FAKE, "measure.seconds=1", *overrides], output=tmp_path / "out")
-        outcome = run_tune(Space(request), listener, fake)
+        outcome = session.run(Tune(request), listener, fake)
         rows = frame(outcome.results)
         marked = {name: list(rows[rows[name]].itertuples()) for name in ("best", "largest")}
         return SimpleNamespace(
@@ -213,7 +214,9 @@ def test_it_keeps_to_its_seconds_and_goes_on_where_it_stopped(tune, fake):
     done, before = set(probed(fake)), len(probed(fake))
     resumed = tune(*SPACE, "tune.seconds=900")
     assert resumed.answered and (resumed.largest.batch, resumed.largest.lean) == (250, True)
-    finalists = [r.labels for r in resumed.results if r.record.id in r.tuning.ranking[:4]]
+    finalists = [
+        r.labels for r in resumed.results if r.record.id in tuning_in(r.manifest).ranking[:4]
+    ]
     timed_again = {(1, False), *((one["batch"], one["lean"]) for one in finalists)}
     assert done & set(probed(fake)[before:]) <= timed_again
 
@@ -295,8 +298,8 @@ def test_a_sweep_does_not_ignore_tunes_keys_and_no_config_has_them(tmp_path):
 
 
 def test_the_command_resumes(tune, fake, command, monkeypatch):
-    monkeypatch.setattr(sweep, "ForkServer", lambda: contextlib.nullcontext(fake))
-    monkeypatch.setattr("mlbench.cli.showing.write_summaries", None)
+    monkeypatch.setattr(session, "Launcher", lambda: contextlib.nullcontext(fake))
+    monkeypatch.setattr("mlbench.report.formats.write_summaries", None)
     fake.build_s = 1
     done = command("tune", *FAKE, "+sweep.batch=1,8", "tune.seconds=2", "hydra.sweep.dir=out")
     assert done.returncode == 1 and "resume out" in done.stderr

@@ -14,17 +14,16 @@ from mlbench.core.errors import UserError
 from mlbench.core.point import Point
 from mlbench.core.protocol import Card, Rank, Slice
 from mlbench.engine import capacity, nvml
-from mlbench.launch.rank_replies import merged
-from mlbench.launch.ranks import hang
-from mlbench.modes.estimate import run_estimate
+from mlbench.launch.ranks import hang, merged
+from mlbench.modes.estimate import Estimate
+from mlbench.modes.sweep import Sweep
 from mlbench.modes.tune.space import Space
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Request
 from mlbench.results.schema import GpuState
-from mlbench.run import device_locks
+from mlbench.run import device_locks, session
 from mlbench.run.cluster import Needs, with_needs
 from mlbench.run.progress import Progress
-from mlbench.run.sweep import run_sweep
 from mlbench.worker import ranks
 
 BRIEF = ["measure.sets=2", "measure.steps=2"]
@@ -159,7 +158,7 @@ def test_parallel_stays_a_classs_own_key(simulate):
 
 def test_estimate_and_tune_say_why_they_keep_to_one_rank(fake, tmp_path):
     request = Request([*FAKE, "device.count=1,2"], output=tmp_path / "out")
-    one, two = run_estimate(Grid(request), Progress(), fake).results
+    one, two = session.run(Estimate(request), Progress(), fake).results
     assert (one.record.status, two.record.status) == ("ok", "skipped")
     assert "several ranks is not predicted" in two.record.reason
     with pytest.raises(UserError, match="tune searches on one device"):
@@ -194,7 +193,7 @@ def test_each_slurm_job_asks_for_its_own_ranks(fake, tmp_path, monkeypatch):
     monkeypatch.setattr("mlbench.run.cluster._wait", lambda *_: None)
     slurm = ["hydra/launcher=submitit_slurm", "hydra.launcher.gpus_per_node=1"]
     request = Request([*FAKE, "device.count=1,2,4", *slurm], output=tmp_path / "out")
-    run_sweep(Grid(request), Progress(), fake)
+    session.run(Sweep(request), Progress(), fake)
     lines = (tmp_path / "jobs").read_text().split()
     assert [line for line in lines if line.startswith(("--gpus", "--cpus"))] == [
         "--gpus-per-node=1",

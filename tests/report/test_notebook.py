@@ -11,9 +11,9 @@ from places import FIXTURES, ROOT
 from report_support import point, save
 
 import mlbench
-from mlbench.modes.estimate import run_estimate
-from mlbench.plan.grid import Grid
+from mlbench.modes.estimate import Estimate
 from mlbench.plan.request import Request
+from mlbench.run import session
 from mlbench.run.progress import Progress
 
 NOTEBOOK = ROOT / "notebooks" / "results.ipynb"
@@ -132,5 +132,5 @@ def test_each_workload_and_class_is_its_own_study(run_cells, outputs):
 
 def test_an_estimate_is_left_out_of_the_pivots(run_cells, outputs, fake):
     save(outputs / "a", point({}))
-    run_estimate(Grid(Request(FAKE, output=outputs / "predicted")), Progress(), fake)
+    session.run(Estimate(Request(FAKE, output=outputs / "predicted")), Progress(), fake)
     assert only_pivot(run_cells(), "step_ms").to_numpy().tolist() == [["10"]]

@@ -14,14 +14,14 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 from markdown_it import MarkdownIt
 from places import ROOT
-from report_support import grid, point, point_id, record_file, save
+from report_support import grid, point, point_id, print_table, record_file, save
 
 import mlbench
 from mlbench.cli.report import main
 from mlbench.core.errors import UserError
+from mlbench.modes import table_of
 from mlbench.report import charts, plots
 from mlbench.report.page import page
-from mlbench.report.terminal import print_table
 from mlbench.results import columns
 from mlbench.results.metrics import metrics
 from mlbench.results.rows import read
@@ -166,7 +166,7 @@ def test_odd_values_never_cost_the_page(sweep):
             node = node[parent]
         node[key] = chance.choice([None, "x", -1, float("nan"), float("inf"), [], {}, 1e308])
         path.write_text(json.dumps(record))
-        assert "To reproduce it" in page(*read(sweep))
+        assert "To reproduce it" in page(*read(sweep), table_of)
 
 
 def test_a_part_that_cannot_be_shown_is_named(tmp_path, monkeypatch):

@@ -1,10 +1,9 @@
 import re
 
 import pytest
-from report_support import point, save, saved_results
+from report_support import point, print_table, save, saved_results
 
 from mlbench.cli.report import main
-from mlbench.report.terminal import print_table
 
 BASE = point({"v": "old"})
 SHAPE = "the output's shape differs from the baseline's"

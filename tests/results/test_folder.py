@@ -85,12 +85,15 @@ def test_a_sweep_in_a_subfolder_is_not_taken_for_this_one(simulate, fake):
 def test_sweeps_of_one_second_get_a_folder_each(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with ExitStack() as stack:
-        paths = {stack.enter_context(open_folder(None, [])).path for _ in range(5)}
+        paths = {stack.enter_context(open_folder(None, [], "sweep")).path for _ in range(5)}
     assert len(paths) == 5 and {path.parent for path in paths} == {tmp_path / "outputs"}
 
 
 def test_a_second_writer_is_refused(simulate, tmp_path):
-    with open_folder(tmp_path / "out", []), pytest.raises(UserError, match="Another sweep"):
+    with (
+        open_folder(tmp_path / "out", [], "sweep"),
+        pytest.raises(UserError, match="Another sweep"),
+    ):
         simulate()
 
 

@@ -15,6 +15,7 @@ from report_support import point, save, saved_results
 import mlbench
 from mlbench.core.config import flatten
 from mlbench.core.errors import UserError
+from mlbench.modes import table_of
 from mlbench.report import plots
 from mlbench.report.formats import csv, markdown
 from mlbench.report.sweeps import by_sweep
@@ -51,10 +52,12 @@ def test_a_built_in_workloads_format_1_gives_what_the_first_release_wrote(name):
     rows = pd.read_csv(io.StringIO(csv(results)))
     pd.testing.assert_frame_equal(rows[saved.columns], saved, rtol=1e-9)
     released = (folder / "table.md").read_text(encoding="utf-8")
-    assert released.splitlines()[-1] in markdown(results)  # its warning
-    old, new = (set(text.splitlines()[0].split("|")) for text in (released, markdown(results)))
+    assert released.splitlines()[-1] in markdown(results, table_of)  # its warning
+    old, new = (
+        set(text.splitlines()[0].split("|")) for text in (released, markdown(results, table_of))
+    )
     assert old <= new
-    assert "medians, which miss what a step does only now and then" in markdown(results)
+    assert "medians, which miss what a step does only now and then" in markdown(results, table_of)
     assert not problems
 
 

@@ -5,10 +5,10 @@ import pytest
 from conftest import ONCE, column, custom, gone, wait_for
 
 import mlbench
-from mlbench.plan.grid import Grid
+from mlbench.modes.sweep import Sweep
 from mlbench.plan.request import Request
+from mlbench.run import session
 from mlbench.run.progress import Progress
-from mlbench.run.sweep import run_sweep
 
 
 def test_every_fault_is_a_row_shown_when_it_happens(server, tmp_path):
@@ -19,7 +19,7 @@ def test_every_fault_is_a_row_shown_when_it_happens(server, tmp_path):
     waiting = {}
     faults = ["+sweep.fault=none,raise,kill,large", "measure.memory_gib=0.4"]
     request = Request([*custom("Faulty"), *ONCE, *faults], output=tmp_path)
-    outcome = run_sweep(Grid(request), Watcher(), server)
+    outcome = session.run(Sweep(request), Watcher(), server)
     assert column(outcome.results, "status") == ["ok", "error", "error", "oom"]
     assert waiting == {"fault=raise": 3, "fault=kill": 2, "fault=large": 1, "fault=none": 0}
     assert "subjects.py" in outcome.results[1].record.traceback and not outcome.answered

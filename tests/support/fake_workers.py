@@ -6,17 +6,19 @@ from itertools import count
 from mlbench.core import protocol
 from mlbench.core.protocol import Columns, Failure
 from mlbench.launch import host
-from mlbench.launch.revisions import Copies
+from mlbench.launch.launcher import Launch, Launcher
 
 MIB, GIB = 2**20, 2**30
 
 
-class FakeServer:
-    """Stands in for ForkServer. A test replaces `step_ms` or `before` to plant what it needs."""
+class FakeServer(Launcher):
+    """Starts no process. A test replaces `step_ms` or `before` to plant what it needs."""
+
+    scratch = None
 
     def __init__(self, scratch):
-        self.scratch, self.while_waiting = scratch, None
-        self.copies = Copies()
+        super().__init__()
+        self.scratch = scratch
         self.now = self.busy_s = 0.0
         self.memory = host.Memory(8 * GIB, 8 * GIB)
         self.neighbour_cores = 0
@@ -43,14 +45,14 @@ class FakeServer:
     def before(self, worker, command):
         """Called with each command. It may raise."""
 
-    def start(self, timeout, log=None, side=None):
+    def start_alone(self, launch, log=None):
         self.workers.append(FakeWorker(self, next(self._pids)))
         return self.workers[-1]
 
-    def for_config(self, config):
-        return self
+    def environment_of(self, config):
+        return Launch(None, {})
 
-    def preload(self, modules):
+    def preload(self, launch, modules):
         pass
 
     def pass_time(self, seconds):
@@ -129,7 +131,7 @@ class FakeWorker:
                 cards = {"cuda": self.server.cards} if self.server.cards else {}
                 return protocol.Machine({"torch": self.server.torch}, counts, cards, {})
             case protocol.DescribeClass():
-                return protocol.ClassInfo(["device"], [], True, None)
+                return protocol.ClassInfo(["device"], [], True)
             case protocol.Preflight():
                 return {}
             case protocol.ListModules():

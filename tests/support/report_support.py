@@ -6,6 +6,8 @@
 import json
 from pathlib import Path
 
+from mlbench.modes import table_of
+from mlbench.report import terminal
 from mlbench.results.rows import read_folder
 
 MIB = 2**20
@@ -138,3 +140,7 @@ def grid(folder: Path) -> Path:
                 point(keys, sets, size + depth - 1, drift=drift, busy=(5, 6) * (size == 7))
             )
     return save(folder, *points)
+
+
+def print_table(results):
+    terminal.print_table(results, table_of)

@@ -21,7 +21,7 @@ from mlbench.plan.grid import Grid
 from mlbench.plan.points import Planner
 from mlbench.plan.request import Request
 from mlbench.results.advice import slow_half
-from mlbench.run import sweep
+from mlbench.run import machines
 from mlbench.run.preflight import Preflight
 from mlbench.worker import cuda, probe
 from mlbench.worker.commands import Responder
@@ -77,7 +77,7 @@ def worker(monkeypatch, tmp_path):
 
 
 def with_cards(monkeypatch, machine):
-    monkeypatch.setattr(sweep, "describe_machine", lambda *_: machine)
+    monkeypatch.setattr(machines, "describe_machine", lambda *_: machine)
 
 
 def one_card(*lacks):

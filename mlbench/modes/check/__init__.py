@@ -1,11 +1,12 @@
-"""`python -m mlbench check`: test mlbench on this device, and say what it can resolve today."""
+"""Test mlbench on this device, and say what it can resolve today."""
 
+import argparse
 import contextlib
 import os
 import sys
 import tempfile
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -13,20 +14,23 @@ from pathlib import Path
 import msgspec
 
 from mlbench import __version__
-from mlbench.cli.parser import FAILED, Parser
 from mlbench.core.errors import UserError
-from mlbench.launch.server import ForkServer
+from mlbench.launch.launcher import Launcher
 from mlbench.modes.check import resolution
 from mlbench.modes.check.answers import Answer, known_answers
 from mlbench.modes.check.sweeps import Sweeps
 from mlbench.report import text
 from mlbench.results.rows import Result
+from mlbench.run.progress import Progress
+
+USAGE = ("[key=value ...]", "test mlbench here, and say what it can resolve")
 
 
-def main(argv: list[str]) -> int:
-    typed, output = _parse(argv)
-    with tempfile.TemporaryDirectory(prefix="mlbench-check-") as scratch, ForkServer() as server:
-        sweeps = Sweeps(server, Path(scratch), typed)
+def main(options: argparse.Namespace, progress: Callable[[], Progress]) -> int:
+    typed, output = options.overrides, options.output
+    _refuse_mistakes(typed, output)
+    with tempfile.TemporaryDirectory(prefix="mlbench-check-") as scratch, Launcher() as launcher:
+        sweeps = Sweeps(launcher, Path(scratch), typed, progress)
         steps = resolution.measure(sweeps)
         products = resolution.measure_rates(sweeps)
         print("Testing known answers. One point is meant to run out of memory.", file=sys.stderr)
@@ -51,11 +55,10 @@ def main(argv: list[str]) -> int:
             raise
         print(f"warning: {error}", file=sys.stderr)  # the check also runs in a read-only folder
     could_run = all(result.values["status"] == "ok" for result in steps)
-    return 0 if could_run and all(answer.verdict != "failed" for answer in answers) else FAILED
+    return 0 if could_run and all(answer.verdict != "failed" for answer in answers) else 1
 
 
-def _parse(argv: list[str]) -> tuple[list[str], Path | None]:
-    parser = Parser(prog="python -m mlbench check", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", help="such as device=cpu or measure.seconds=5")
     parser.add_argument(
         "--output",
@@ -63,16 +66,17 @@ def _parse(argv: list[str]) -> tuple[list[str], Path | None]:
         metavar="FILE",
         help="a new file for the bug report; by default it goes under outputs/",
     )
-    arguments = parser.parse_intermixed_args(argv)
-    for override in arguments.overrides:
+
+
+def _refuse_mistakes(overrides: Sequence[str], output: Path | None) -> None:
+    for override in overrides:
         if (
             not override.lstrip("+").startswith(("device=", "device.", "measure."))
             or "," in override
         ):
             raise UserError(f"check takes one value of device and of measure.*, not {override!r}.")
-    if arguments.output:
-        refuse_unusable(arguments.output)
-    return arguments.overrides, arguments.output
+    if output:
+        refuse_unusable(output)
 
 
 def refuse_unusable(path: Path) -> None:

@@ -1,105 +1,87 @@
-"""One estimate from start to end: plan a grid for any device, and predict what its folder lacks."""
+"""Will it fit? Plans a grid for any device, and predicts what its folder lacks."""
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from mlbench.core.device_kinds import CLUSTER_GPU
-from mlbench.core.errors import UserError
+from mlbench.core.errors import UserError as UserError
 from mlbench.core.point import Point
 from mlbench.core.protocol import Failure, Prediction
 from mlbench.engine.measurement import Measurement
 from mlbench.engine.predicting import predict
 from mlbench.engine.starting import SourceWatch
-from mlbench.launch.server import ForkServer
-from mlbench.plan.grid import Grid
-from mlbench.plan.points import Planner
-from mlbench.results.folder import LOG, Folder, open_folder, write_hydra_files
-from mlbench.results.rows import read_folder
-from mlbench.results.schema import ANSWERS, PredictedRecord, Record
-from mlbench.run import cluster, resume
-from mlbench.run.preflight import Machines, Preflight, best_device, describe_machine
-from mlbench.run.progress import Progress
-from mlbench.run.recorder import Recorder, shared_fields
-from mlbench.run.sweep import Outcome, Summarize
+from mlbench.launch.server import ForkServer as ForkServer
+from mlbench.modes.estimate.table import prediction_table
+from mlbench.plan.grid import Grid as Grid
+from mlbench.plan.points import Planner as Planner
+from mlbench.results.folder import LOG
+from mlbench.results.folder import Folder as Folder
+from mlbench.results.folder import open_folder as open_folder
+from mlbench.results.folder import write_hydra_files as write_hydra_files
+from mlbench.results.rows import read_folder as read_folder
+from mlbench.results.schema import ANSWERS as ANSWERS
+from mlbench.results.schema import PredictedRecord, Record
+from mlbench.run import cluster as cluster
+from mlbench.run import resume
+from mlbench.run.preflight import Machines as Machines
+from mlbench.run.preflight import Preflight as Preflight
+from mlbench.run.preflight import best_device as best_device
+from mlbench.run.preflight import describe_machine as describe_machine
+from mlbench.run.progress import Progress as Progress
+from mlbench.run.recorder import Recorder as Recorder
+from mlbench.run.recorder import shared_fields
+from mlbench.run.session import Mode, Session
+
+USAGE = ("[key=value ...]", "predict memory, with no GPU and no weights")
+_HELP = """\
+Predict each point's peak memory and say whether it fits, with no GPU, weights or arithmetic.
+
+usage: python -m mlbench estimate [key=value ...] [-m] [flags]
+
+It takes the keys and flags of a sweep, which python -m mlbench --help lists.
+  device=cuda             predict for an NVIDIA GPU; this machine needs none
+  measure.memory_gib=24   the card's whole memory; by default, that of this machine's card
+
+Example:
+  python -m mlbench estimate workload=lm_train device=cuda precision=bf16 \\
+      sweep.batch_size=1,2,4,8 measure.memory_gib=24 -m"""
 
 
-def run_estimate(
-    grid: Grid,
-    progress: Progress,
-    server: ForkServer | None = None,
-    summarize: Summarize | None = None,
-) -> Outcome:
-    """Like `run_sweep`, but it needs no device and locks none."""
-    points: list[Point] = []
-    interrupt = None
-    argv = None if grid.request.argv is None else ["estimate", *grid.request.argv]
-    with open_folder(grid.output, argv, predicted=True) as folder:
-        try:
-            with contextlib.nullcontext(server) if server else ForkServer() as server:
-                server.while_waiting = progress.refresh
-                progress.update("starting torch", None)
-                try:
-                    machines = Machines(server, describe_machine)
-                    points = _plan(grid, server, machines, folder, progress)
-                    estimator = _Estimator(folder, server, machines, points, progress)
-                except UserError:
-                    folder.withdraw()
-                    raise
-                folder.save_manifest()
-                estimator.predict_all(grid.whole.hydra.output_subdir)
-        except KeyboardInterrupt as error:
-            interrupt = error
-        results, problems = read_folder(folder.path)
-        if results and summarize:
-            summarize(folder.path, results, problems)
-    by_id = {result.record.id: result for result in results}
-    own = [by_id[point.id] for point in points if point.id in by_id]
-    answers = sum(result.record.status in ANSWERS for result in own)
-    return Outcome(folder.path, own, answers == len(points), interrupt)
+class Estimate(Mode):
+    name, help, predicts = "estimate", _HELP, True
+    table = staticmethod(prediction_table)
+
+    def run(self, session: Session) -> None:
+        with session.planner() as planner:
+            for note in self._notes(planner.auto):
+                session.progress.say(note)
+            points = planner.plan_without_baselines()
+        _Estimator(session, points).predict_all()
+
+    def _notes(self, auto: str) -> Iterator[str]:
+        grid = self.grid
+        if auto != CLUSTER_GPU.name and any(c["device"]["type"] == "auto" for c in grid.configs):
+            yield (
+                f"This predicts for the {auto.upper()}, which device=auto stands for here. For an "
+                "NVIDIA GPU add device=cuda, which needs none on this machine."
+            )
+        if grid.launcher != "basic":
+            yield "warning: An estimate runs on this machine, and launches no job."
+        if grid.baseline:
+            yield "warning: An estimate has no ratios, so the baseline is not used."
 
 
-def _plan(
-    grid: Grid, server: ForkServer, machines: Machines, folder: Folder, progress: Progress
-) -> list[Point]:
-    saved = folder.records()
-    for config in grid.configs:  # a Python that is wrong is refused before any imports torch
-        server.for_config(config)
-    if grid.launcher == cluster.SLURM:
-        auto = cluster.device_of_jobs(grid)
-    else:
-        auto = best_device(machines.of(grid.configs[0]))
-    if auto != CLUSTER_GPU.name and any(c["device"]["type"] == "auto" for c in grid.configs):
-        progress.say(
-            f"This predicts for the {auto.upper()}, which device=auto stands for here. For an "
-            "NVIDIA GPU add device=cuda, which needs none on this machine."
-        )
-    if grid.launcher != "basic":
-        progress.say("warning: An estimate runs on this machine, and launches no job.")
-    if grid.baseline:
-        progress.say("warning: An estimate has no ratios, so the baseline is not used.")
-    # With no machine, no point is changed or skipped for what this one's hardware lacks.
-    with Preflight(server, grid.request.classes) as preflight:
-        points = Planner(grid, preflight, auto, progress.planned).plan_without_baselines()
-    resume.refuse_changed_code(saved, points)
-    return points
+MODE = Estimate
 
 
 class _Estimator:
-    def __init__(
-        self,
-        folder: Folder,
-        server: ForkServer,
-        machines: Machines,
-        points: Sequence[Point],
-        progress: Progress,
-    ) -> None:
-        self._folder, self._server, self._machines = folder, server, machines
-        self._points, self._progress = points, progress
-        self._recorder = Recorder(folder, machines, points, progress)
-        self._saved = folder.records()
+    def __init__(self, session: Session, points: Sequence[Point]) -> None:
+        self._session, self._points = session, points
+        self._folder, self._machines = session.folder, session.machines
+        self._progress, self._recorder = session.progress, session.accept(points)
+        self._saved = self._folder.records()
         self._sources = SourceWatch(resume.known_files(self._saved, points))
 
-    def predict_all(self, hydra_subdir: str | None) -> None:
+    def predict_all(self) -> None:
         resume.delete_unplanned(self._folder, self._saved, self._points)
         left = []
         for point in self._points:
@@ -112,8 +94,7 @@ class _Estimator:
                 saved.environment = self._recorder.environment(point)
                 saved.sweep = self._folder.manifest.sweep
                 self._folder.save(saved)
-            if hydra_subdir:
-                write_hydra_files(self._folder.of(point.id) / hydra_subdir, point)
+            self._session.reserve(point, self._recorder)
         self._progress.begin(len(left))
         if kept := len(self._points) - len(left):
             self._progress.say(f"{kept} of {len(self._points)} points are already finished.")
@@ -131,7 +112,7 @@ class _Estimator:
         try:
             prediction = predict(
                 point,
-                self._server,
+                self._session.launcher,
                 found.folder / LOG,
                 lambda worker: self._sources.verify(worker, found),
             )

@@ -5,16 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from mlbench.core import point
 from mlbench.core.config import show
+from mlbench.modes.tune.speedup import is_latency, speedup, speedup_over
+from mlbench.modes.tune.state import Drift, Tuning
 from mlbench.report import text
 from mlbench.report.answer import has_telling_memory_ratio, titles
 from mlbench.report.text import INTERVAL
 from mlbench.results import stats
 from mlbench.results.metrics import rate_column
 from mlbench.results.rows import MeasuredResult, Result, only_measured
-from mlbench.results.speedup import is_latency, speedup, speedup_over
-from mlbench.results.tuning import Drift, Tuning
 
-TO_PASTE = _COMMAND, _OVERRIDES = "To run it: ", "Overrides to paste: "
 _NAMED = 6  # ties
 _UNFINISHED = {
     "search": "settings are left that may be better",
@@ -25,6 +24,13 @@ _UNFINISHED = {
 
 def tune_answer(results: Sequence[Result], tuning: Tuning) -> list[str]:
     return list(_Answer(results, tuning).sentences())
+
+
+def to_paste(results: Sequence[Result], tuning: Tuning) -> list[str]:
+    if tuning.best not in {result.record.id for result in only_measured(results)}:
+        return []
+    command = [f"To run it: {shlex.join(tuning.command)}"] if tuning.command else []
+    return [*command, f"Overrides to paste: {shlex.join(tuning.overrides)}"]
 
 
 class _Answer:
@@ -55,10 +61,6 @@ class _Answer:
             yield self._no_winner()
         yield from self._ruled_out()
         yield from self._extent()
-        if winner:
-            if tuning.command:
-                yield f"{_COMMAND}{shlex.join(tuning.command)}"
-            yield f"{_OVERRIDES}{shlex.join(tuning.overrides)}"
 
     def _best(self, winner: MeasuredResult) -> str:
         tuning, record, values = self._tuning, winner.record, winner.values

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from mlbench.core.config import PRECISION_ALIASES, rank_count, show
 from mlbench.core.errors import UserError
@@ -15,10 +16,16 @@ from mlbench.plan.grid import Cell, Grid
 from mlbench.plan.mistakes import did_you_mean
 from mlbench.plan.points import Planner
 from mlbench.plan.request import Axis, Override, Request
-from mlbench.plan.validate import validated_tune
+from mlbench.plan.validate import FROM_ZERO, POSITIVE, Allowed, validate_section
 
 _BATCH_NAME = re.compile(r"(batch([_-]?(size|sz))?|[._-]m?bsz?)$", re.IGNORECASE)
 _CHECKED_EARLY = 8  # values of each key, and sizes for each of those
+_TUNE_KEYS = {
+    "seconds": POSITIVE,
+    "max_drift": FROM_ZERO.or_null(),
+    "drift": Allowed(str, "a column's name").or_null(),
+    "batch": Allowed(str, "a key's name").or_null(),
+}
 
 
 class Space(Grid):
@@ -28,7 +35,7 @@ class Space(Grid):
     """
 
     def __init__(self, request: Request) -> None:
-        super().__init__(request)
+        super().__init__(request, own_section="tune")
         if self.launcher != "basic":
             raise UserError(
                 f"tune chooses each trial from the last, so it cannot use "
@@ -39,7 +46,10 @@ class Space(Grid):
                 "tune searches on one device, and cannot use device.count above 1. Tune without "
                 "it, and then sweep the best setting with device.count=1,2,4 -m."
             )
-        self.tune = validated_tune(self.composer.compose(self.cells[0])[0].get("tune"))
+        self.tune: Any = self.composer.compose(self.cells[0])[0].get("tune")
+        if not isinstance(self.tune, dict):
+            raise UserError("tune must hold keys, as in tune.seconds=300.")
+        validate_section("tune", self.tune, _TUNE_KEYS)
         varying = [axis for axis in map(_without_repeats, self.axes) if len(axis) > 1]
         if not varying:
             raise UserError(
@@ -90,9 +100,6 @@ class Space(Grid):
             if self._shapes(key):
                 cells += [[*first[:at], other, *first[at + 1 :]] for other in axis[1:]]
         return cells
-
-    def _unused_tune_keys(self) -> list[str]:
-        return []
 
     def _size_axis(self, varying: Sequence[Axis]) -> Axis:
         whole = {a[0].key: a for a in varying if all(type(one.value) is int for one in a)}

@@ -5,7 +5,8 @@ is the baseline, or if the baseline does not run, the first setting that does.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -16,20 +17,57 @@ from mlbench.core.contract import ColumnStyle
 from mlbench.core.errors import UserError
 from mlbench.core.point import Point
 from mlbench.engine import capacity
-from mlbench.launch.server import ForkServer
+from mlbench.launch import host
+from mlbench.launch.server import OutOfTime
 from mlbench.modes.tune.search import Setting, Trial
 from mlbench.modes.tune.space import Candidates, Space
-from mlbench.modes.tune.tuner import Clock
-from mlbench.results.folder import write_hydra_files
+from mlbench.modes.tune.speedup import is_latency, speedup
+from mlbench.modes.tune.state import Attempt, Drift, Tuning
 from mlbench.results.schema import MeasuredRecord, Record
-from mlbench.results.speedup import is_latency, speedup
-from mlbench.results.tuning import Attempt, Drift, Tuning
 from mlbench.run import resume
+from mlbench.run.progress import Progress
 from mlbench.run.recorder import Recorder
+from mlbench.run.session import Session
 
 NONE = Drift(value=0)
 _DEFAULT_COLUMN = "drift_rel"
 _NOTHING = "the workload has no output() to compare, or its drift() gives no number"
+_REPORT_S, _REPORT_SHARE = 8, 0.1  # what is kept back for writing the report, at most
+
+
+class Clock(Progress):
+    """The engine's `Progress`, since that is what the parent calls while a worker runs."""
+
+    def __init__(self, seconds: float, shown: Progress) -> None:
+        self.seconds, self._shown = seconds, shown
+        self.end = host.now() + seconds - min(_REPORT_S, _REPORT_SHARE * seconds)
+        self.on_record: Callable[[Record], None] = lambda record: None
+        self._stop: float | None = None
+
+    @contextmanager
+    def stopping_at(self, moment: float) -> Iterator[None]:
+        """Leave the block, and end its workers, if one of them still runs at that moment."""
+        self._stop = moment
+        try:
+            with suppress(OutOfTime):
+                yield
+        finally:
+            self._stop = None
+
+    def refresh(self) -> None:
+        self._shown.refresh()
+        if self._stop is not None and host.now() > self._stop:
+            raise OutOfTime
+
+    def update(self, what: str, seconds_left: float | None) -> None:
+        self._shown.update(what, max(0, self.end - host.now()))
+
+    def say(self, text: str) -> None:
+        self._shown.say(text)
+
+    def finished(self, title: str, record: Record) -> None:
+        self.on_record(record)
+        self._shown.finished(title, record)
 
 
 class Effort(NamedTuple):
@@ -48,14 +86,14 @@ class Trials:
         self,
         space: Space,
         candidates: Candidates,
+        session: Session,
         recorder: Recorder,
-        server: ForkServer,
         clock: Clock,
         tuning: Tuning,
         cap_bytes: float,
     ) -> None:
         self._space, self._candidates, self._tuning = space, candidates, tuning
-        self._recorder, self._folder, self._server = recorder, recorder.folder, server
+        self._recorder, self._folder, self._session = recorder, recorder.folder, session
         self._clock, self.cap_bytes = clock, cap_bytes
         self.records: dict[Setting, Record] = {}
         self.baseline_record: Record | None = None
@@ -177,6 +215,10 @@ class Trials:
             self._note(attempt, found.value, effort)
         else:
             attempt.scores, attempt.is_final = [], False
+        self.save_state()
+
+    def save_state(self) -> None:
+        self._tuning.enter_in(self._folder.manifest)
         self._folder.save_manifest()
 
     def _note(self, attempt: Attempt, score: float, effort: Effort) -> None:
@@ -198,13 +240,10 @@ class Trials:
                 _with_effort(point, effort), baseline=baseline, drift_reference=reference
             )
             self._running[point.id] = setting, point, effort
-            if self._folder.record(point.id) is None:
-                self._recorder.reserve(point)
-            if subdir := self._space.whole.hydra.output_subdir:
-                write_hydra_files(self._folder.of(point.id) / subdir, point)
+            self._session.reserve(point, self._recorder)
         points = [point for _, point, _ in self._running.values()]
         with self._clock.stopping_at(effort.stop):
-            self._recorder.measure(points, self._server, self._saved, afresh=True)
+            self._recorder.measure(points, self._session.launcher, self._saved, afresh=True)
 
     def _enter(self, setting: Setting | None, record: Record) -> None:
         if setting:

@@ -1,8 +1,8 @@
 """Spending a search's time: on trials, on rematches, and on measuring the winner again."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from mlbench.core.command import fill
@@ -11,15 +11,13 @@ from mlbench.core.errors import UserError
 from mlbench.core.protocol import Failure
 from mlbench.engine.predicting import predict
 from mlbench.launch import host
-from mlbench.launch.server import ForkServer, OutOfTime
+from mlbench.launch.launcher import Launcher
 from mlbench.modes.tune.search import ALL_VARIANTS_UP_TO, Search, Setting, Variant, most_trials
 from mlbench.modes.tune.space import Candidates, Space
-from mlbench.modes.tune.trials import Effort, Trials
+from mlbench.modes.tune.speedup import speedup_over
+from mlbench.modes.tune.state import REFUSED, Tuning
+from mlbench.modes.tune.trials import Clock, Effort, Trials
 from mlbench.results import comparison
-from mlbench.results.schema import Record
-from mlbench.results.speedup import speedup_over
-from mlbench.results.tuning import REFUSED, Tuning
-from mlbench.run.progress import Progress
 
 # Shares of tune.seconds.
 _TRIALS_SHARE = 0.4  # what the expected trials are given. Starting their workers takes more
@@ -31,50 +29,14 @@ _TRIAL_STEPS, _TRIAL_BUILDS = 7, 2
 _FINAL_STEPS, _FINAL_BUILDS = 12, 4
 _REMATCH_LENGTH = 2  # in trials
 _FINAL_MARGIN = 0.6  # of the time that is left, since the engine may overrun a budget
-_REPORT_S, _REPORT_SHARE = 8, 0.1  # what is kept back for writing the report, at most
-
-
-class Clock(Progress):
-    """The engine's `Progress`, since that is what the parent calls while a worker runs."""
-
-    def __init__(self, seconds: float, shown: Progress) -> None:
-        self.seconds, self._shown = seconds, shown
-        self.end = host.now() + seconds - min(_REPORT_S, _REPORT_SHARE * seconds)
-        self.on_record: Callable[[Record], None] = lambda record: None
-        self._stop: float | None = None
-
-    @contextmanager
-    def stopping_at(self, moment: float) -> Iterator[None]:
-        """Leave the block, and end its workers, if one of them still runs at that moment."""
-        self._stop = moment
-        try:
-            with suppress(OutOfTime):
-                yield
-        finally:
-            self._stop = None
-
-    def refresh(self) -> None:
-        self._shown.refresh()
-        if self._stop is not None and host.now() > self._stop:
-            raise OutOfTime
-
-    def update(self, what: str, seconds_left: float | None) -> None:
-        self._shown.update(what, max(0, self.end - host.now()))
-
-    def say(self, text: str) -> None:
-        self._shown.say(text)
-
-    def finished(self, title: str, record: Record) -> None:
-        self.on_record(record)
-        self._shown.finished(title, record)
 
 
 class Tuner:
     def __init__(
-        self, space: Space, candidates: Candidates, trials: Trials, server: ForkServer, clock: Clock
+        self, space: Space, candidates: Candidates, trials: Trials, launcher: Launcher, clock: Clock
     ) -> None:
         self._space, self._candidates, self._trials = space, candidates, trials
-        self._server, self._clock = server, clock
+        self._launcher, self._clock = launcher, clock
         self._shape = [len(axis) for axis in space.others]
         values = [override.value for override in space.sizes] or [1]
         self._sizes = [value + max(0, 1 - values[0]) for value in values]  # the search takes logs
@@ -222,7 +184,7 @@ class Tuner:
         with suppress(Failure, UserError):
             point = self._candidates.point(setting)
             with self._clock.stopping_at(stop):
-                prediction = predict(point, self._server)
+                prediction = predict(point, self._launcher)
                 return max(prediction.peak_bytes, prediction.startup_peak_bytes)
         return None
 

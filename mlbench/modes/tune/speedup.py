@@ -1,34 +1,13 @@
-"""What a search ranks its trials by, and the columns that mark its answers."""
+"""What a search ranks its trials by."""
 
 import math
-from pathlib import Path
 
-from mlbench.core.errors import UserError
-from mlbench.results import comparison, scaling
-from mlbench.results.columns import Row, fact_column
+from mlbench.results import comparison
 from mlbench.results.metrics import metrics
-from mlbench.results.reading import read_manifest
-from mlbench.results.schema import Manifest, MeasuredRecord, Record
+from mlbench.results.schema import MeasuredRecord
 from mlbench.results.stats import Estimate
-from mlbench.results.tuning import Tuning
 
 SAME = Estimate(1, 1, 1)
-
-
-def manifest_in(folder: Path) -> Manifest | None:
-    try:
-        return read_manifest(folder)
-    except UserError:  # a record can be read alone
-        return None
-
-
-def tuning_of(record: Record, manifest: Manifest | None) -> Tuning | None:
-    return manifest.tuning if manifest and manifest.sweep.id == record.sweep.id else None
-
-
-def with_marks(row: Row, record: Record, tuning: Tuning) -> Row:
-    marks = {"best": record.id == tuning.best, "largest": record.id == tuning.largest}
-    return {fact_column(name) if name in marks else name: row[name] for name in row} | marks
 
 
 def is_latency(record: MeasuredRecord) -> bool:
@@ -69,7 +48,7 @@ def _work_ratio(record: MeasuredRecord, batch_key: str | None) -> float | None:
     baseline = record.baseline
     if baseline is None or is_latency(record):
         return 1
-    own, theirs = scaling.work(record), scaling.baseline_work(record)
+    own, theirs = record.counts, record.baseline_counts
     if unit := next((unit for unit in own if unit in theirs), None):
         return own[unit] / theirs[unit]
     if batch_key is None:

@@ -2,7 +2,10 @@
 
 from typing import Literal
 
+import msgspec
 from msgspec import Struct, field
+
+from mlbench.results.schema import Manifest
 
 # What a search has left undone: settings to try, the largest batch, or the winner's last timing.
 Unfinished = Literal["search", "largest", "final"]
@@ -57,3 +60,16 @@ class Tuning(Struct, kw_only=True):
     @property
     def best(self) -> str | None:
         return self.ranking[0] if self.ranking else None
+
+    def enter_in(self, manifest: Manifest) -> None:
+        manifest.state = msgspec.to_builtins(self)
+        manifest.marks = {"best": self.best, "largest": self.largest}
+
+
+def tuning_in(manifest: Manifest | None) -> Tuning | None:
+    if manifest is None or manifest.sweep.mode != "tune":
+        return None
+    try:
+        return msgspec.convert(manifest.state, Tuning)
+    except msgspec.ValidationError:  # the trials still open, as a plain sweep
+        return None

@@ -1,0 +1,15 @@
+"""What does each point of a grid cost, against its baseline?"""
+
+from mlbench.run.session import Mode, Session
+
+USAGE = None  # it is the command with no word
+
+
+class Sweep(Mode):
+    name, is_default = "sweep", True
+
+    def run(self, session: Session) -> None:
+        session.measure_grid()
+
+
+MODE = Sweep
