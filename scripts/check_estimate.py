@@ -12,11 +12,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from mlbench.core import protocol
 from mlbench.core.config import Config
 from mlbench.launch.launcher import Launcher
+from mlbench.launch.server import Worker
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Request
 
@@ -82,6 +84,10 @@ class Checks:
     def __init__(self, server: Launcher, cache: str, only: str, python: str | None) -> None:
         self._server, self._cache, self._only, self._python = server, cache, only, python
 
+    def _start(self, config: Config) -> Worker:
+        launch = replace(self._server.environment_of(config), timeout=TIMEOUT_S)
+        return self._server.start_alone(launch)
+
     def published(self) -> Iterator[bool]:
         cases = [("GPT-2 small, written out", "WrittenOut", _WRITTEN_OUT)]
         for (name, attention, batch, length), megabytes in _PULL_REQUESTS.items():
@@ -108,7 +114,7 @@ class Checks:
     def large(self) -> Iterator[bool]:
         [(_, config)] = self._points(LLAMA_7B)
         start = time.monotonic()
-        with self._server.for_config(config).start(TIMEOUT_S) as worker:
+        with self._start(config) as worker:
             prediction = worker.ask(protocol.Predict(config, None, self._cache))
             seconds, held = time.monotonic() - start, _most_resident(worker.pid)
         print(
@@ -124,16 +130,16 @@ class Checks:
             yield " ".join(f"{o.key}={o.text}" for o in cell), grid.compose(cell)[0]
 
     def _has_old_models(self, config: Config) -> bool:
-        with self._server.for_config(config).start(TIMEOUT_S) as worker:
+        with self._start(config) as worker:
             version = worker.ask(protocol.DescribeMachine()).versions["transformers"]
         return str(version).startswith("4.")
 
     def _predict(self, config: Config) -> int:
-        with self._server.for_config(config).start(TIMEOUT_S) as worker:
+        with self._start(config) as worker:
             return worker.ask(protocol.Predict(config, None, self._cache)).peak_bytes
 
     def _measure(self, config: Config) -> int:
-        with self._server.for_config(config).start(TIMEOUT_S) as worker:
+        with self._start(config) as worker:
             worker.ask(protocol.Configure(config, None, self._cache))
             return worker.ask(protocol.RunProbe(0)).peak_bytes
 

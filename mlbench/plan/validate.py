@@ -76,6 +76,8 @@ def validated(config: Any) -> Config:
     for section in (*_SECTIONS, "workload", "sweep", "rules"):
         if not isinstance(config.get(section), dict):
             raise UserError(f"{section} must hold keys, as in {section}.key=value. See --help.")
+    config["device"].setdefault("count", 1)  # a user's own files may leave these out
+    config.setdefault("parallel", None)
     for section, keys in _SECTIONS.items():
         validate_section(section, config[section], keys)
     for key, allowed in _TOP_KEYS.items():

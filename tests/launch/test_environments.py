@@ -10,7 +10,6 @@ import sysconfig
 import venv
 from importlib import metadata
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from conftest import ONCE, column
@@ -198,35 +197,28 @@ def installed(fake):
     both = {"python": "3.99.0", "cpus": 1, "numpy": "2.0", "unused": "1"}
     held = {"old": both | {"torch": "2.13.0"}, "new": both | {"torch": "2.14.1", "unused": "2"}}
 
-    def for_config(config):
-        own = held[config["env"]["python"]]
+    start_alone = fake.start_alone
 
-        def start(*arguments, **options):
-            worker = fake.start(*arguments, **options)
-            usual = worker.ask
+    def start(launch, log=None):
+        own, worker = held[launch.python], start_alone(launch, log)
+        usual = worker.ask
 
-            def ask(command, *arguments, **options):
-                match command:
-                    case protocol.DescribeMachine():
-                        versions = {name: own[name] for name in ("python", "torch")}
-                        counts = {"cuda": 0, "mps": 0, "cpu": own["cpus"]}
-                        return protocol.Machine(versions, counts, {}, {})
-                    case protocol.ListPackages():
-                        return {name: {name: own[name]} for name in ("torch", "numpy", "unused")}
-                    case protocol.ListModules():
-                        return ["torch", "numpy.random"]
-                return usual(command, *arguments, **options)
+        def ask(command, *arguments, **options):
+            match command:
+                case protocol.DescribeMachine():
+                    versions = {name: own[name] for name in ("python", "torch")}
+                    counts = {"cuda": 0, "mps": 0, "cpu": own["cpus"]}
+                    return protocol.Machine(versions, counts, {}, {})
+                case protocol.ListPackages():
+                    return {name: {name: own[name]} for name in ("torch", "numpy", "unused")}
+                case protocol.ListModules():
+                    return ["torch", "numpy.random"]
+            return usual(command, *arguments, **options)
 
-            worker.ask = ask
-            return worker
+        worker.ask = ask
+        return worker
 
-        return Server(start=start, preload=fake.preload)
-
-    class Server(SimpleNamespace):
-        __hash__ = object.__hash__
-
-    servers = {name: for_config({"env": {"python": name}}) for name in held}
-    fake.for_config = lambda config: servers[config["env"]["python"]]
+    fake.start_alone = start
     return held
 
 

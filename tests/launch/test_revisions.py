@@ -15,11 +15,10 @@ from conftest import ONCE, column, kinds
 import mlbench
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import DescribeClass
-from mlbench.launch.launcher import Launcher
-from mlbench.launch.revisions import Copies, clear_abandoned
+from mlbench.launch.launcher import Launch, Launcher
+from mlbench.launch.revisions import clear_abandoned
 from mlbench.plan.grammar import parse
 from mlbench.report.table import table
-from mlbench.run.revisions import Pins
 from mlbench.worker.sides import SideView
 
 BENCH = """
@@ -35,6 +34,7 @@ class Step:
 """
 TARGET = ["workload=custom", "workload._target_=bench.Step", *ONCE]
 BOTH = [*TARGET, "env.revision=main,worktree"]
+REST = {"model": None, "measure": {"timeout": 600}}
 
 
 def git(*words):
@@ -77,14 +77,13 @@ def repository(tmp_path, monkeypatch):
 @pytest.fixture
 def side():
     """The side of a revision, with no worker."""
-    copies = Copies()
 
     def side(revision="main", target="bench.Step"):
-        config = {"workload": {"_target_": target}, "model": None, "env": {"revision": revision}}
-        return copies.side(Pins().pinned(config))
+        config = {"workload": {"_target_": target}, "env": {"revision": revision}} | REST
+        return launcher.launch_of(config).side
 
-    yield side
-    copies.close()
+    with Launcher() as launcher:
+        yield side
 
 
 @pytest.mark.parametrize("key", ["env.revision", "+baseline.revision"])
@@ -184,9 +183,9 @@ print(by_path.NAME, by_finder.NAME, by_hand.NAME, library.NAME)
 """
 
     def seen(revision):
-        config = {"workload": {}, "model": None, "env": {"revision": revision}}
+        config = {"workload": {}, "env": {"revision": revision}} | REST
         with Launcher() as server:
-            side = server.copies.side(Pins().pinned(config))
+            side = server.launch_of(config).side
             command = [sys.executable, "-c", program, json.dumps(vars(side))]
             printed = subprocess.check_output(command, text=True)
         assert Path(side.folder).exists() == (revision == "worktree")
@@ -287,11 +286,11 @@ def test_a_preloaded_library_from_the_repository_is_imported_anew(repository, mo
     )
     write({"timm/__init__.py": "NAME = 'newer'"})
     monkeypatch.syspath_prepend(repository)
-    config = {"workload": {"_target_": "bench.Step"}, "model": None, "env": {"revision": "main"}}
+    config = {"workload": {"_target_": "bench.Step"}, "env": {"revision": "main"}} | REST
     with Launcher() as server:
-        server.preload(["timm"])
-        with server.start(600, side=server.copies.side(Pins().pinned(config))) as worker:
-            assert worker.ask(DescribeClass(config, None)).file_digest
+        server.preload(Launch(None, {}), ["timm"])
+        with server.start(server.launch_of(config)) as worker:
+            assert worker.ask(DescribeClass(config, None)).named == []
 
 
 def test_two_folders_that_share_a_module_get_a_warning(repository, run):
@@ -372,9 +371,9 @@ def test_only_abandoned_copies_are_cleared(repository, tmp_path, monkeypatch):
     (tmp_path / "temp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temp"))
     program = """
-from mlbench.launch.revisions import Copies
-copies = Copies()
-copies.side({"workload": {}, "model": None, "env": {"revision": "main", "commit": "main"}})
+from mlbench.launch.revisions import Revisions
+copies = Revisions()
+copies.side("main", [])
 print(flush=True)
 input()
 """

@@ -14,10 +14,9 @@ from mlbench.core import protocol
 from mlbench.core.device_kinds import KINDS, MIB
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import Card, Flops, Parameters, Prediction, SourceFile
-from mlbench.modes import estimate as estimating
 from mlbench.report import plots
 from mlbench.results.predictions import WORST_SHORTFALL, fits
-from mlbench.run import sweep
+from mlbench.run import session
 
 GIB = 2**30
 SIZES = "+sweep.mib=4096,8192,20480,24064"  # in 24 GiB: yes, yes, close, no
@@ -25,8 +24,7 @@ SIZES = "+sweep.mib=4096,8192,20480,24064"  # in 24 GiB: yes, yes, close, no
 
 @pytest.fixture
 def estimate(fake, command, monkeypatch):
-    for module in (estimating, sweep):
-        monkeypatch.setattr(module, "Launcher", lambda: contextlib.nullcontext(fake))
+    monkeypatch.setattr(session, "Launcher", lambda: contextlib.nullcontext(fake))
 
     def estimate(*overrides, folder="out"):
         done = command("estimate", *FAKE, *overrides, f"hydra.sweep.dir={folder}", "-m")
@@ -233,7 +231,7 @@ def test_a_fact_or_a_key_named_fits_stays_apart_from_the_verdict(estimate, tmp_p
 
 
 def test_a_real_worker_predicts_a_users_class(server, command, monkeypatch, tmp_path):
-    monkeypatch.setattr(estimating, "Launcher", lambda: contextlib.nullcontext(server))
+    monkeypatch.setattr(session, "Launcher", lambda: contextlib.nullcontext(server))
     (tmp_path / "huge.py").write_text(
         "import torch\n"
         "class Step:\n"

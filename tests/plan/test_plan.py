@@ -10,7 +10,8 @@ from mlbench.plan.config_tree import CONF
 from mlbench.plan.grid import Grid
 from mlbench.plan.points import Planner
 from mlbench.plan.request import ConfigFiles, Request
-from mlbench.run.preflight import Preflight, require_device
+from mlbench.run.machines import require_device
+from mlbench.run.preflight import Preflight
 
 
 @pytest.fixture

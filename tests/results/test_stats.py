@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulation import WORLDS, looks, shares
 
-from mlbench.results import comparison, format1, stats
+from mlbench.results import comparison, stats
 from mlbench.results.schema import Round, TimedSet, Timing
 from mlbench.results.stats import Estimate
 
@@ -18,7 +18,15 @@ QUICK = settings(max_examples=60, derandomize=True, deadline=None)
 def timing(sets, pairing="tight", waited=None):
     def one(times):
         return [
-            Round(at_s=0, steps=1, step_ms=ms, phases_ms={}, load=0, waited=waited and waited(ms))
+            Round(
+                at_s=0,
+                first_step=0,
+                steps=1,
+                step_ms=ms,
+                phases_ms={},
+                load=0,
+                waited=waited and waited(ms),
+            )
             for ms in times
         ]
 
@@ -74,14 +82,6 @@ def test_rounds_that_waited_for_a_core_count_for_less():
     assert comparison.ratio(own, timing([[10] * 4] * 4)).value == pytest.approx(1, abs=0.03)
     own.helpers = 1  # whose cores it may have waited for, which is its own cost
     assert comparison.ratio(own, timing([[10] * 4] * 4)).value == pytest.approx(1.75)
-
-
-def test_format_1_keeps_its_robust_centre_and_jackknife():
-    half = 4.302653 * math.log(2) / math.sqrt(3)
-    expected = (4, 4 / math.exp(half), 4 * math.exp(half))
-    assert format1.ratio([[2, 2], [4, 4], [8, 8]], [[1, 1]] * 3) == pytest.approx(expected)
-    scattered = [*[[1.99, 2.0, 2.01]] * 4, [1, 5, 6]]
-    assert format1.ratio(scattered, [[1] * 3] * 5).value == pytest.approx(2, rel=0.002)
 
 
 @pytest.mark.parametrize(

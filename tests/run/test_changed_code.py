@@ -1,7 +1,5 @@
 """Stored rows belong to the code that ran."""
 
-import hashlib
-import json
 import shutil
 from pathlib import Path
 
@@ -12,7 +10,6 @@ from places import FIXTURES
 import mlbench
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import SourceFile, TimeSlice
-from mlbench.run.pickled_code import pack
 
 FILES = {
     "mine.py": "import helper\nclass Step:\n    def __init__(self, n): pass\n"
@@ -71,26 +68,14 @@ def test_an_edit_during_a_sweep_fails_the_points_that_would_run_it(simulate, fak
     assert simulate("+sweep.ms=range(1,9)", "measure.sets=3").answered
 
 
-def test_format_1_rows_are_reused_with_a_note_unless_their_file_changed(command, project):
-    arguments = [*MINE, "+sweep.n=1", "hydra.run.dir=out"]
-    command(*arguments)
-    [path] = project.glob("out/*/result.json")
-    record = json.loads(path.read_text())
-    del record["imports"]
-    record |= {"format_version": 1, "source": hashlib.sha256(FILES["mine.py"].encode()).hexdigest()}
-    path.write_text(json.dumps(record))
-    done = command(*arguments)
-    assert done.returncode == 0 and "not checked" in " ".join(done.stderr.split())
-    assert json.loads(path.read_text()) == record
-    (project / "mine.py").write_text(FILES["mine.py"] + "# edited\n")
-    assert "has changed" in command(*arguments).stderr
-
-
-def test_a_released_folder_of_a_built_in_workload_resumes_without_measuring(command, tmp_path):
-    folder = shutil.copytree(FIXTURES / "format_v1_bptt", tmp_path / "old")
-    before = {path: path.read_bytes() for path in folder.glob("*/result.json")}
-    assert command("resume", folder).returncode == 0
-    assert {path: path.read_bytes() for path in folder.glob("*/result.json")} == before
+@pytest.mark.parametrize("name", ["format_v1_bptt", "format_v2_tune"])
+def test_another_releases_folder_is_not_resumed_and_stays_as_it_is(command, tmp_path, name):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / "old")
+    before = {path: path.read_bytes() for path in folder.rglob("*.*") if path.is_file()}
+    for done in (command("resume", folder), command(*MINE, f"hydra.run.dir={folder}")):
+        assert done.returncode == 2 and "written by mlbench 0.1.0" in done.stderr
+        assert "in a new folder: python -m mlbench " in done.stderr
+    assert {path: path.read_bytes() for path in folder.rglob("*.*") if path.is_file()} == before
 
 
 CELL = """
@@ -126,39 +111,15 @@ def cell(source, name="<cell 1>"):
     return namespace["cls"]
 
 
-def test_the_same_cell_has_the_same_digests_wherever_it_is_typed():
-    first, again = pack(cell(CELL)), pack(cell(f"\n# a comment\nother = 1\n{CELL}", "<cell 9>"))
-    assert (first.digest, first.data_digest) == (again.digest, again.data_digest)
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("256", "512"),
-        ("[1, 2]", "[2, 1]"),
-        ('"b"', '"c"'),
-        ("make(5)", "make(80)"),
-        ("int = 4", "int = 5"),
-        ("inplace=False", "inplace=True"),
-        ("scale=2", "scale=3"),
-        ("shift=0", "shift=1"),
-        ("[8]", "[9]"),
-        ("helper, 3", "helper, 4"),
-        ("2 * ms", "2 + ms"),
-        ("torch.ones(3)", "torch.ones(4)"),
-    ],
-)
-def test_a_change_to_anything_that_a_cell_uses_changes_its_digest(old, new):
-    assert pack(cell(CELL)).digest != pack(cell(CELL.replace(old, new))).digest
-
-
-def test_a_cell_resumes_is_measured_again_for_new_data_and_is_refused_for_new_code(here):
-    def compare(source):
-        mlbench.compare(cell(source), output="out", overrides=ONCE, quiet=True)
+def test_one_class_resumes_and_one_that_was_defined_anew_is_measured_again(here):
+    def compare(cls):
+        mlbench.compare(cls, output="out", overrides=ONCE, quiet=True)
         return [path.read_bytes() for path in Path("out").glob("*/result.json")]
 
-    first = compare(CELL)
-    assert compare(CELL) == first
-    assert compare(CELL.replace("torch.ones", "torch.zeros")) != first
-    with pytest.raises(UserError, match="The source of Step has changed"):
-        compare(CELL.replace("256", "512"))
+    cls = cell(CELL)
+    first = compare(cls)
+    assert compare(cls) == first
+    cls.size.append(9)
+    assert compare(cls) != first
+    compare(cell(CELL.replace("256", "512")))
+    assert len(list(Path("out").glob("*/result.replaced-*"))) == 2

@@ -6,7 +6,7 @@ from itertools import count
 from mlbench.core import protocol
 from mlbench.core.protocol import Columns, Failure
 from mlbench.launch import host
-from mlbench.launch.launcher import Launch, Launcher
+from mlbench.launch.launcher import Launcher
 
 MIB, GIB = 2**20, 2**30
 
@@ -49,8 +49,8 @@ class FakeServer(Launcher):
         self.workers.append(FakeWorker(self, next(self._pids)))
         return self.workers[-1]
 
-    def environment_of(self, config):
-        return Launch(None, {})
+    def _server(self, launch):
+        pass
 
     def preload(self, launch, modules):
         pass

@@ -3,6 +3,7 @@ import pytest
 from conftest import ONCE, custom
 
 from mlbench.launch import host
+from mlbench.launch.launcher import Launch
 
 GIB = 2**30
 
@@ -55,7 +56,7 @@ def test_no_memory_hook_is_active_in_a_timed_step(run):
 
 def test_what_a_worker_inherits_is_not_counted_as_its_own(run, server):
     [result] = run(*custom("Holds"), *ONCE)
-    with server.start(timeout=60) as idle:
+    with server.start(Launch(None, {})) as idle:
         inherited_mib = psutil.Process(idle.pid).memory_info().rss / 2**20
     assert 32 <= result.values["process_mib"] < 32 + inherited_mib / 2
 

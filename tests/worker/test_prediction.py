@@ -7,6 +7,7 @@ import predicted_subjects
 import pytest
 
 from mlbench.core import protocol
+from mlbench.launch.launcher import Launch
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Request
 
@@ -30,7 +31,7 @@ def config_of(tmp_path):
 @pytest.fixture
 def predict(server, config_of, tmp_path):
     def predict(words):
-        with server.start(300) as worker:
+        with server.start(Launch(None, {})) as worker:
             prediction = worker.ask(protocol.Predict(config_of(words), None, str(tmp_path)))
         assert sum(prediction.parts.values()) == prediction.peak_bytes
         return prediction
@@ -52,7 +53,7 @@ def predict(server, config_of, tmp_path):
 def test_the_cpu_is_predicted_as_it_is_measured(words, predict, server, config_of, tmp_path):
     server.preload(["mlbench.workloads.causal_lm"])
     words += " device=cpu"
-    with server.start(300) as worker:
+    with server.start(Launch(None, {})) as worker:
         worker.ask(protocol.Configure(config_of(words), None, str(tmp_path)))
         probe = worker.ask(protocol.RunProbe(0))
         flops = worker.ask(protocol.CountFlops(1))

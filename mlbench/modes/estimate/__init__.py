@@ -3,31 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from mlbench.core.device_kinds import CLUSTER_GPU
-from mlbench.core.errors import UserError as UserError
 from mlbench.core.point import Point
 from mlbench.core.protocol import Failure, Prediction
 from mlbench.engine.measurement import Measurement
 from mlbench.engine.predicting import predict
 from mlbench.engine.starting import SourceWatch
-from mlbench.launch.server import ForkServer as ForkServer
 from mlbench.modes.estimate.table import prediction_table
-from mlbench.plan.grid import Grid as Grid
-from mlbench.plan.points import Planner as Planner
 from mlbench.results.folder import LOG
-from mlbench.results.folder import Folder as Folder
-from mlbench.results.folder import open_folder as open_folder
-from mlbench.results.folder import write_hydra_files as write_hydra_files
-from mlbench.results.rows import read_folder as read_folder
-from mlbench.results.schema import ANSWERS as ANSWERS
 from mlbench.results.schema import PredictedRecord, Record
-from mlbench.run import cluster as cluster
 from mlbench.run import resume
-from mlbench.run.preflight import Machines as Machines
-from mlbench.run.preflight import Preflight as Preflight
-from mlbench.run.preflight import best_device as best_device
-from mlbench.run.preflight import describe_machine as describe_machine
-from mlbench.run.progress import Progress as Progress
-from mlbench.run.recorder import Recorder as Recorder
 from mlbench.run.recorder import shared_fields
 from mlbench.run.session import Mode, Session
 
