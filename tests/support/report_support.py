@@ -42,6 +42,7 @@ def timing(sets_ms, busy=(), phases=("forward", "backward"), rounds=2):
             "rounds": [
                 {
                     "at_s": rounds * i + j,
+                    "first_step": 4 * j,
                     "steps": 4,
                     "step_ms": ms,
                     "phases_ms": dict(zip(phases, (ms / 4, ms / 2), strict=False)),
