@@ -38,7 +38,7 @@ class PrecisionConfig(TypedDict):
 
 
 class Rules(TypedDict):
-    """What a workload's YAML file tells the planner and the report. See docs/architecture.md."""
+    """What a workload's YAML file tells the planner and the report. See docs/contributing.md."""
 
     question: str | None
     cpu: list[str]
