@@ -1,4 +1,4 @@
-"""A worker's loop: it receives the parent's commands, and hands each to the code that answers it.
+"""A worker's loop: it answers each of the parent's commands with a reply or a failure.
 
 `Configure` makes a `Setup`. From that, `Build` or `RunProbe` makes an `Instance` of the workload,
 which answers the commands that step it or ask it something.
@@ -9,20 +9,40 @@ import sys
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from mlbench.core import protocol
+from mlbench.core.errors import Skip, Unpredictable, UserError
+from mlbench.core.protocol import Failure
 from mlbench.worker import cuda, setup, sides, torch_private
 from mlbench.worker.devices import describe_machine, list_packages
 from mlbench.worker.estimate import predict
-from mlbench.worker.failures import failure_from
-from mlbench.worker.imports import ImportLog
-from mlbench.worker.instance import Instance
-from mlbench.worker.probe import run_probe
-from mlbench.worker.server import preload
+from mlbench.worker.hooks import text
+from mlbench.worker.imports import ImportLog, preload
+from mlbench.worker.instance import Instance, run_probe
 from mlbench.worker.setup import Setup, configure, configure_rank, find_device
 
 torch_private.import_compiler()  # once in the server, and not in each worker's timed build
+
+# CPU and MPS raise a plain RuntimeError, and so do some CUDA libraries.
+_HOST_IS_FULL = (
+    "DefaultCPUAllocator: can't allocate memory",
+    "DefaultCPUAllocator: not enough memory",
+    "std::bad_alloc",
+    "HOST_ALLOCATION_FAILED",  # cuDNN 9
+)
+_DEVICE_IS_FULL = (
+    "out of memory",  # CUDA's runtime and driver, Triton and MPS
+    "_STATUS_ALLOC_FAILED",  # cuBLAS, cuSOLVER, cuSPARSE and cuDNN 8
+    "DEVICE_ALLOCATION_FAILED",  # cuDNN 9
+    "CUFFT_ALLOC_FAILED",
+    "Invalid buffer size",  # one tensor is over Metal's limit
+)
+_NO_CARD = "No CUDA GPUs are available"
+_NOT_THE_USERS = ("site-packages", "<frozen")
 
 
 def serve(descriptor: int) -> None:
@@ -132,3 +152,50 @@ def _ask_instance(instance: Instance, command: protocol.Command[Any]) -> Any:
         case protocol.MeasureDrift(path, is_baseline):
             return instance.measure_drift(path, is_baseline)
     raise TypeError(f"{type(command).__name__} is not a command for a worker")
+
+
+def failure_from(error: BaseException) -> Failure:
+    message = " ".join(text(error).split())
+    if isinstance(error, Skip | Unpredictable):
+        return Failure("skipped", message or "the workload skipped it")
+    if isinstance(error, UserError):
+        return Failure("error", message, bad_input=True)
+    whole = text("".join(traceback.format_exception(error)))
+    causes = _with_causes(error)
+    if any(isinstance(one, MemoryError) or _says(one, _HOST_IS_FULL) for one in causes):
+        return Failure("oom", message, whole, on_host=True)
+    if any(
+        isinstance(one, torch.OutOfMemoryError) or _says(one, _DEVICE_IS_FULL) for one in causes
+    ):
+        return Failure("oom", message, whole)
+    if isinstance(error, SystemExit):
+        reason = f"the worker exited with code {error.code or 0}"
+    elif _says(error, (_NO_CARD,)):
+        reason = f"{_NO_CARD} to this point. Put tensors on the `device` that the class is given"
+    else:
+        reason = f"{type(error).__name__}: {message[:400]}"
+    return Failure("error", text(reason + _where(error)), whole)
+
+
+def _with_causes(error: BaseException) -> list[BaseException]:
+    """The error and those that it wraps. The compiler keeps its own in `inner_exception`."""
+    chain: list[BaseException] = []
+    link: object = error
+    while isinstance(link, BaseException) and link not in chain:
+        chain.append(link)
+        link = getattr(link, "inner_exception", link.__cause__)
+    return chain
+
+
+def _says(error: BaseException, signs: tuple[str, ...]) -> bool:
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def _where(error: BaseException) -> str:
+    """The innermost frame outside the installed packages, which the user can change."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if not frames:
+        return ""
+    own = [f for f in frames[1:] if not any(part in f.filename for part in _NOT_THE_USERS)]
+    frame = (own or frames)[-1]
+    return f" ({Path(frame.filename).name}, line {frame.lineno}, in {frame.name})"

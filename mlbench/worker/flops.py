@@ -5,19 +5,19 @@ includes recomputing the scores. Element-wise work and norms are left out, as is
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from math import prod
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from mlbench.core.protocol import Flops
-from mlbench.worker import flop_formulas
 from mlbench.worker import torch_private as private
 from mlbench.worker.torch_private import HigherOrderOperator, TorchDispatchMode
-
-_FORMULAS = flop_formulas.FORMULAS
 
 # An operator of torch's with one of these words in its name has products inside.
 _PRODUCT_WORDS = (
@@ -137,3 +137,215 @@ def triton_launches() -> Iterator[set[str]]:
         yield packages
     finally:
         jit.JITFunction.run = launch
+
+
+# Formulas, where torch has none or a wrong one. Each takes an operator's result and then its
+# arguments. None means that the count is unknown.
+
+
+def _is_sparse(tensor: Tensor) -> bool:
+    return "sparse" in str(tensor.layout)
+
+
+def _stored(tensor: Tensor) -> int:
+    """How many of a tensor's values take part in a product."""
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+    return tensor.values().numel() if _is_sparse(tensor) else tensor.numel()
+
+
+def _product(_: Any, left: Tensor, right: Tensor, *rest: Any) -> int | None:
+    """Matrices, batches of them or vectors, of which one may be sparse."""
+    if left.is_nested or right.is_nested or (_is_sparse(left) and _is_sparse(right)):
+        return None
+    if _is_sparse(right):
+        terms = _stored(right) * left.shape[-2]
+    else:
+        terms = _stored(left) * (right.shape[-1] if right.ndim > 1 else 1)
+    return (8 if left.is_complex() else 2) * terms
+
+
+def _added_product(result: Any, _: Tensor, left: Tensor, right: Tensor, *rest: Any) -> int | None:
+    return _product(result, left, right)
+
+
+def _sampled_product(result: Tensor, _: Tensor, left: Tensor, *rest: Any) -> int:
+    return 2 * _stored(result) * left.shape[-1]
+
+
+def _linear(result: Tensor, inputs: Tensor, *rest: Any) -> int:
+    """Read from the result, since a packed weight does not have its true shape."""
+    return 2 * result.numel() * inputs.shape[-1]
+
+
+def _linear_backward(_: Any, inputs: Tensor, gradient: Tensor, __: Any, wanted: list[bool]) -> int:
+    return _linear(gradient, inputs) * sum(wanted[:2])
+
+
+def _grouped(_: Any, left: Tensor, right: Tensor, ends: Tensor | None = None, *rest: Any) -> int:
+    """The groups lie along one axis, and whatever follows the last group's end is skipped."""
+    rows, inner, columns = left.shape[-2], left.shape[-1], right.shape[-1]
+    if ends is None:
+        return 2 * left.numel() * columns
+    used = int(ends[-1])
+    if right.ndim == 3:
+        return 2 * used * inner * columns
+    if left.ndim == 3:
+        return 2 * rows * inner * used
+    return 2 * rows * used * columns
+
+
+def _scaled_grouped(result: Any, left: Tensor, right: Tensor, *scales_and_rest: Any) -> int:
+    return _grouped(result, left, right, *scales_and_rest[2:])
+
+
+def _trilinear(_: Any, *arguments: Any) -> int:
+    """nn.Bilinear: two products in a row. One that sums over no axis is element-wise."""
+    tensors, missing_axes, summed = arguments[:3], arguments[3:6], set(arguments[6])
+    shapes = [list(tensor.shape) for tensor in tensors]
+    for shape, axes in zip(shapes, missing_axes, strict=True):
+        for axis in sorted(axes):
+            shape.insert(axis, 1)
+    summed_first = summed & set(missing_axes[2])
+    first = torch.broadcast_shapes(shapes[0], shapes[1])
+    between = [1 if axis in summed_first else size for axis, size in enumerate(first)]
+    second = torch.broadcast_shapes(between, shapes[2])
+    first_terms = prod(first) if summed_first else 0
+    second_terms = prod(second) if summed - summed_first else 0
+    return 2 * (first_terms + second_terms)
+
+
+def _convolution(outputs: Tensor, inputs: Tensor, weight: Tensor, transposed: bool) -> int:
+    """Each output value takes one filter. If transposed, each input value gives one."""
+    return 2 * (inputs if transposed else outputs).numel() * prod(weight.shape[1:])
+
+
+def _convolution_backward(
+    _: Any, gradient: Tensor, inputs: Tensor, weight: Tensor, *settings: Any
+) -> int:
+    """The input's gradient and the weight's each cost as much as the forward pass."""
+    transposed, wanted = settings[4], settings[7]
+    return _convolution(gradient, inputs, weight, transposed) * sum(wanted[:2])
+
+
+def _packed_convolution(result: Tensor, inputs: Tensor, packed: Any, *rest: Any) -> int:
+    return _convolution(result, inputs, packed.weight(), packed.transpose())
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, scores: int, values: int) -> int:
+    pairs = query.shape[:-1].numel() * key.shape[-2]
+    return 2 * pairs * (scores * query.shape[-1] + values * value.shape[-1])
+
+
+def _self_attention_layer(inputs: Tensor, width: int, *weights: Tensor) -> int:
+    """Every token meets every weight, and every token of its own sequence."""
+    lengths = [len(sequence) for sequence in inputs.unbind()]  # they differ in a nested tensor
+    per_token = sum(weight.numel() for weight in weights)
+    return sum(2 * length * per_token + 4 * length**2 * width for length in lengths)
+
+
+_PACKED_LINEAR = [
+    *("linear", "linear_relu", "linear_leaky_relu", "linear_tanh", "matmul"),
+    *("linear_dynamic", "linear_relu_dynamic", "linear_dynamic_fp16", "linear_relu_dynamic_fp16"),
+]
+_PACKED_CONVOLUTIONS = [
+    f"{kind}{axes}d{fused}"
+    for kind in ("conv", "conv_transpose")
+    for axes in (1, 2, 3)
+    for fused in ("", "_relu", "_dynamic")
+]
+
+# By the operator's name, which has its namespace in front unless that is aten.
+_FORMULAS: dict[str, Callable[..., int | None]] = {
+    **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot", "hspmm"], _product),
+    **dict.fromkeys(["addmm", "addmv", "addbmm", "baddbmm", "sspaddmm"], _added_product),
+    **dict.fromkeys(["addmm_", "addmv_", "addbmm_", "baddbmm_"], _added_product),
+    **dict.fromkeys([private.ADDMM_ACTIVATION, private.SPARSE_ADDMM], _added_product),
+    private.SPARSE_MM_REDUCE: _product,
+    "sparse_sampled_addmm": _sampled_product,
+    **dict.fromkeys([*private.QUANTIZED_PRODUCTS, private.EUCLIDEAN_DISTANCE], _linear),
+    **dict.fromkeys([f"quantized.{name}" for name in _PACKED_LINEAR], _linear),
+    "linear_backward": _linear_backward,
+    **dict.fromkeys([private.GROUPED_MM, "transformers.grouped_mm_fallback"], _grouped),
+    "transformers.grouped_mm_fallback_backward": lambda *a: 2 * _grouped(*a),
+    private.SCALED_GROUPED_MM: _scaled_grouped,
+    private.TRILINEAR: _trilinear,
+    "linalg_solve_triangular": lambda _, matrix, values: matrix.shape[-1] * values.numel(),
+    "convolution_backward": _convolution_backward,
+    **dict.fromkeys([f"quantized.{name}" for name in _PACKED_CONVOLUTIONS], _packed_convolution),
+    private.CPU_ATTENTION: lambda _, *a: _attention(a[0], a[1], a[2], 1, 1),
+    private.MPS_ATTENTION: lambda _, *a: _attention(a[0], a[1], a[2], 1, 1),
+    private.CPU_ATTENTION_BACKWARD: lambda _, *a: _attention(a[1], a[2], a[3], 3, 2),
+    private.MULTI_HEAD_ATTENTION: lambda _, *a: _self_attention_layer(a[0], a[3], a[5], a[7]),
+    private.ENCODER_LAYER: lambda _, *a: _self_attention_layer(*a[:2], a[3], a[5], a[14], a[16]),
+}
+
+
+# Fused recurrent layers count as they would unfused, so a gradient that nothing needs is left out.
+
+
+def _tokens(inputs: Tensor) -> int:
+    return inputs.shape[:-1].numel()
+
+
+def _matrices(weights: Sequence[Tensor]) -> list[Tensor]:
+    return [weight for weight in weights if weight.ndim == 2]
+
+
+def _forward(inputs: Tensor, weights: Sequence[Tensor]) -> int:
+    """Every token meets every matrix once, whatever the gates, layers and directions."""
+    return 2 * _tokens(inputs) * sum(matrix.numel() for matrix in _matrices(weights))
+
+
+def _backward(inputs: Tensor, weights: Sequence[Tensor], state: Tensor, bidirectional: bool) -> int:
+    """`state` is the first hidden state, with a row for each layer and direction."""
+    matrices = _matrices(weights)
+    per_cell = len(matrices) // len(state)  # the input's, the state's, and perhaps a projection
+    total = _forward(inputs, matrices) + _forward(inputs, [m for m in matrices if m.requires_grad])
+    if not inputs.requires_grad:
+        total -= _forward(inputs, matrices[::per_cell][: 2 if bidirectional else 1])
+    if not state.requires_grad:
+        total -= _forward(state[0], matrices[1::per_cell])
+    return total
+
+
+def _mkldnn_backward(_: Any, inputs: Tensor, *rest: Any) -> int:
+    """One layer in one direction."""
+    weights, state = rest[:2], rest[4]
+    total = _forward(inputs, weights[1:])
+    total += _forward(inputs, [weight for weight in weights if weight.requires_grad])
+    if inputs.requires_grad:
+        total += _forward(inputs, weights[:1])
+    if not state.requires_grad:
+        total -= _forward(state, weights[1:])
+    return total
+
+
+def _quantized(gates: int, result: Any, inputs: Tensor, *rest: Any) -> int:
+    """From the shapes of the output and the last state, since the weights are packed."""
+    output, state = result[:2]
+    cells, hidden = len(state), state.shape[-1]
+    directions = output.shape[-1] // hidden
+    widths = directions * inputs.shape[-1] + (cells - directions) * output.shape[-1]
+    return 2 * _tokens(inputs) * gates * hidden * (widths + cells * hidden)
+
+
+def _quantized_cell(gates: int, result: Any, inputs: Tensor, *rest: Any) -> int:
+    state = result if isinstance(result, Tensor) else result[0]
+    return 2 * gates * state.numel() * (inputs.shape[-1] + state.shape[-1])
+
+
+_FORMULAS |= {
+    "mkldnn_rnn_layer": lambda _, *a: _forward(a[0], a[1:3]),
+    "mkldnn_rnn_layer_backward": _mkldnn_backward,
+    private.CUDNN_RNN: lambda _, *a: _forward(a[0], a[1]),
+    private.CUDNN_RNN_BACKWARD: lambda _, *a: _backward(a[0], a[1], a[4], bidirectional=a[17]),
+    private.MPS_LSTM: lambda _, *a: _forward(a[0], a[2]),
+    "lstm_mps_backward": lambda _, *a: _backward(a[5], a[8], a[7][0], bidirectional=a[13]),
+    "quantized_lstm": partial(_quantized, 4),
+    "quantized_gru": partial(_quantized, 3),
+    "quantized.quantized_lstm_cell_dynamic": partial(_quantized_cell, 4),
+    "quantized.quantized_gru_cell_dynamic": partial(_quantized_cell, 3),
+    "quantized.quantized_rnn_relu_cell_dynamic": partial(_quantized_cell, 1),
+    "quantized.quantized_rnn_tanh_cell_dynamic": partial(_quantized_cell, 1),
+}

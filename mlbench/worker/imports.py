@@ -1,11 +1,19 @@
-"""Finding the user's own files among a worker's imports, and taking their digests."""
+"""A worker's imports: the user's own files among them, and the libraries loaded ahead of need.
 
+It imports no torch, since the fork server uses it too.
+"""
+
+import contextlib
 import hashlib
+import importlib
 import os
 import sys
 import sysconfig
 import time
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 import mlbench
@@ -19,6 +27,8 @@ _STANDARD_LIBRARY = tuple(
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _MAIN = ("__main__", "__mp_main__")
+# Importing one of these starts CUDA, after which a process can no longer fork workers.
+_START_CUDA = ("fla",)
 
 
 class _Hashed(NamedTuple):
@@ -93,3 +103,36 @@ def is_inside_mlbench(file: str) -> bool:
 def _is_compiler_output(file: str) -> bool:
     folders = filter(None, map(os.environ.get, _CACHE_VARIABLES))
     return any(Path(file).is_relative_to(folder) for folder in folders)
+
+
+class _LeftToWorkers(BaseException):
+    """Not an Exception, or a library would conclude that the package is not installed."""
+
+
+class _Barrier(MetaPathFinder, Loader):
+    """Lets those packages be found, and stops the import that would run one."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name) if name in _START_CUDA else None
+        if spec:
+            spec.loader = self
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        raise _LeftToWorkers
+
+
+def preload(modules: list[str]) -> None:
+    for name in modules:
+        with contextlib.suppress(Exception, _LeftToWorkers):  # the build that needs it says why
+            importlib.import_module(name)
+
+
+def preload_for_forks(modules: list[str]) -> None:
+    """Import those that leave this process able to fork. Each worker imports the rest itself."""
+    barrier = _Barrier()
+    sys.meta_path.insert(0, barrier)
+    try:
+        preload(modules)
+    finally:
+        sys.meta_path.remove(barrier)

@@ -13,13 +13,10 @@ import shutil
 import signal
 import sys
 import traceback
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
-from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from mlbench.core.interpreter import FORKS, python_command
 from mlbench.core.protocol import (
@@ -32,12 +29,11 @@ from mlbench.core.protocol import (
     encode,
 )
 from mlbench.worker import sides
-from mlbench.worker.process_tree import kill_tree
+from mlbench.worker.imports import preload_for_forks
+from mlbench.worker.processes import kill_tree
 
-_WORKER_MODULE = "mlbench.worker.commands"
+_WORKER_MODULE = "mlbench.worker.commands"  # imports torch
 _PR_SET_PDEATHSIG = 1
-# Importing one of these starts CUDA, after which a process can no longer fork workers.
-_START_CUDA = ("fla",)
 
 
 def serve(descriptor: int, scratch: str) -> None:
@@ -96,60 +92,30 @@ def _become_worker(handle: int, start: StartWorker) -> NoReturn:
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.chdir(start.cwd)
-        afresh = (
-            not FORKS or sys.modules["mlbench.worker.torch_private"].forked_after_cuda_started()
-        )
-        if start.side:
-            side = Side(**start.side)
-            # This process may have preloaded a library that the repository holds.
-            if afresh or sides.SideView(side).foreign_files():
-                os.set_inheritable(handle, True)
-                command = python_command(sides.__name__, "serve_afresh", handle, start.side)
-                os.execv(sys.executable, command)
-            sides.enter(side)
-        elif afresh:
+        if _needs_new_interpreter(start):
             os.set_inheritable(handle, True)
-            os.execv(sys.executable, python_command(_WORKER_MODULE, "serve", handle))
-        sys.modules[_WORKER_MODULE].serve(handle)
+            os.execv(sys.executable, python_command(__name__, "work", handle, start.side))
+        work(handle, start.side)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
+def _needs_new_interpreter(start: StartWorker) -> bool:
+    if not FORKS or sys.modules["mlbench.worker.torch_private"].forked_after_cuda_started():
+        return True
+    # This process may have preloaded a library that the repository holds.
+    return bool(start.side and sides.SideView(Side(**start.side)).foreign_files())
+
+
+def work(descriptor: int, side: dict[str, Any] | None) -> None:
+    """Be a worker. In a new interpreter, the side is entered before any library loads."""
+    if side:
+        sides.enter(Side(**side))
+    importlib.import_module(_WORKER_MODULE).serve(descriptor)
+
+
 def _signal_when_parent_dies(number: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number))
-
-
-class _LeftToWorkers(BaseException):
-    """Not an Exception, or a library would conclude that the package is not installed."""
-
-
-class _Barrier(MetaPathFinder, Loader):
-    """Lets those packages be found, and stops the import that would run one."""
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name) if name in _START_CUDA else None
-        if spec:
-            spec.loader = self
-        return spec
-
-    def exec_module(self, module: ModuleType) -> None:
-        raise _LeftToWorkers
-
-
-def preload(modules: list[str]) -> None:
-    for name in modules:
-        with contextlib.suppress(Exception, _LeftToWorkers):  # the build that needs it says why
-            importlib.import_module(name)
-
-
-def preload_for_forks(modules: list[str]) -> None:
-    """Import those that leave this process able to fork. Each worker imports the rest itself."""
-    barrier = _Barrier()
-    sys.meta_path.insert(0, barrier)
-    try:
-        preload(modules)
-    finally:
-        sys.meta_path.remove(barrier)

@@ -3,7 +3,6 @@
 It imports no torch, so that a new interpreter can enter its side before any library loads.
 """
 
-import importlib
 import json
 import os
 import pkgutil
@@ -168,12 +167,6 @@ def enter(side: Side) -> None:
     global current
     current = SideView(side)
     current.enter()
-
-
-def serve_afresh(descriptor: int, side: dict[str, Any]) -> None:
-    """A worker in a new interpreter."""
-    enter(Side(**side))
-    importlib.import_module("mlbench.worker.commands").serve(descriptor)
 
 
 def _is_editable_install(finder: object) -> bool:

@@ -13,8 +13,8 @@ from mlbench.models.hf import config_of
 from mlbench.worker.optimizer import OptimizerFactory
 from mlbench.worker.precision import Precision
 from mlbench.workloads.batches import check_accumulate
-from mlbench.workloads.parallel import ranks_for, seed_this_rank
-from mlbench.workloads.training_step import TrainingStep, compiled
+from mlbench.workloads.parallel import seed_this_rank
+from mlbench.workloads.training_step import TrainingStep, compiled, ranks_for
 
 NO_LABEL = -100  # cross_entropy's ignore_index
 

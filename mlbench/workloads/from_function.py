@@ -14,10 +14,16 @@ from mlbench.core.errors import Skip, UserError
 from mlbench.core.phases import phase
 from mlbench.worker.drift import numbers_in
 from mlbench.worker.precision import Precision
-from mlbench.workloads.batches import fingerprint, map_tensors, samples_in, tensors_in
-from mlbench.workloads.parallel import ranks_for, seed_this_rank
-from mlbench.workloads.samples import Samples, find_samples
-from mlbench.workloads.training_step import TrainingStep, compiled, evaluating
+from mlbench.workloads.batches import (
+    Samples,
+    find_samples,
+    fingerprint,
+    map_tensors,
+    samples_in,
+    tensors_in,
+)
+from mlbench.workloads.parallel import seed_this_rank
+from mlbench.workloads.training_step import TrainingStep, compiled, evaluating, ranks_for
 
 _REQUIRED = inspect.Parameter.empty
 _INFERENCE_SETTINGS = {"device": _REQUIRED, "precision": _REQUIRED, "compile": False}

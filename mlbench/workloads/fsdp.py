@@ -1,21 +1,22 @@
 """`parallel=fsdp`: each rank holds a share of every weight, and gathers one layer at a time."""
 
 import re
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
 from mlbench.core.errors import Skip, UserError
-from mlbench.worker.torch_private import is_view, tree_leaves, tree_map_only
-from mlbench.workloads import gloo_collectives
+from mlbench.worker.torch_private import is_view, storage_holders, tree_leaves, tree_map_only
 from mlbench.workloads.parallel import Caller, Ranks
 
 T = TypeVar("T")
@@ -29,6 +30,8 @@ _OUTSIDE_ITS_LAYER = (
     f"them. {_USE_DDP}"
 )
 _DIVERGED = f"The ranks ran different layers, as routing does, and FSDP needs the same. {_USE_DDP}"
+
+_GLOO_PATIENCE_S = 0.1
 
 
 class Sharded(Ranks):
@@ -51,8 +54,8 @@ class Sharded(Ranks):
             unit.register_forward_hook(_without_views)
             sharded: Any = fully_shard(unit, mesh=mesh)
             if self.device.type == "cpu":
-                sharded.set_custom_all_gather(gloo_collectives.AllGather())
-                sharded.set_custom_reduce_scatter(gloo_collectives.ReduceScatter())
+                sharded.set_custom_all_gather(_AllGather())
+                sharded.set_custom_reduce_scatter(_ReduceScatter())
             unit.register_forward_pre_hook(partial(self._note_call, number), prepend=True)
         self._params = list(model.parameters())
 
@@ -193,3 +196,43 @@ def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
     if not any(map(is_at_risk, tree_leaves(output))):
         return output
     return tree_map_only(Tensor, lambda t: t.clone() if is_at_risk(t) else t, output)
+
+
+class _GlooCollective:
+    """FSDP's two collectives on a CPU, written so that gradients and peak memory come out right.
+
+    gloo's own reduce-scatter has summed where it was asked to average (pytorch#162338). And gloo's
+    threads may be the last to hold a buffer, whose release the CPU's memory watch then misses.
+    """
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class _AllGather(_GlooCollective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
+    ) -> None:
+        parts = output_tensor.chunk(group.size())
+        parts[group.rank()].copy_(input_tensor)
+        for rank, part in enumerate(parts):
+            _run_on(part, partial(dist.broadcast, group=group, group_src=rank))
+
+
+class _ReduceScatter(_GlooCollective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, **_: Any
+    ) -> None:
+        _run_on(input_tensor, partial(dist.all_reduce, group=group))
+        output_tensor.copy_(input_tensor.chunk(group.size())[group.rank()])
+        if op == dist.ReduceOp.AVG:
+            output_tensor /= group.size()
+
+
+def _run_on(tensor: Tensor, collective: Callable[[Tensor], object]) -> None:
+    """Return once gloo's thread has let go of the tensor, which is just after it has finished."""
+    holders = storage_holders(tensor)
+    collective(tensor.detach())
+    deadline = time.monotonic() + _GLOO_PATIENCE_S
+    while storage_holders(tensor) > holders and time.monotonic() < deadline:
+        time.sleep(0)

@@ -1,15 +1,20 @@
 """One call of transformers' `generate`: greedy, for exactly `new_tokens` after a prompt."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import (
+    Cache,
     CompileConfig,
     GenerationConfig,
+    LogitsProcessor,
     LogitsProcessorList,
     PreTrainedModel,
+    StaticCache,
     StoppingCriteria,
     StoppingCriteriaList,
 )
@@ -20,9 +25,8 @@ from mlbench.core.phases import stream
 from mlbench.models.hf import config_of, origin_of
 from mlbench.models.hf_tokenizer import tokenize
 from mlbench.worker.precision import Precision
-from mlbench.workloads import generation_cache, prompts
+from mlbench.workloads import prompts
 from mlbench.workloads.causal_lm import set_attention
-from mlbench.workloads.token_drift import Transcript, compare
 
 _WRONG_MODEL = (
     "lm_generate needs a causal language model from transformers. Use model=minimind, "
@@ -32,6 +36,9 @@ _MIXED_CACHE = (
     "this version of transformers cannot keep a static cache under autocast. Use "
     "precision=bf16_weights or sweep.cache=dynamic, or upgrade transformers."
 )
+
+KEPT_POSITIONS = 64  # of logits, from the first sequence: all of them can take gigabytes
+_DRIFT_COLUMNS = ("token_agreement", "drift_max", "drift_rel")
 
 
 class LMGenerate:
@@ -103,7 +110,7 @@ class LMGenerate:
         if not torch.equal(output["tokens"], reference["tokens"]):
             # After one other token the texts part for good, so go again along the baseline's.
             output = self.output(follow=reference["tokens"])
-        return compare(output, reference)
+        return token_drift(output, reference)
 
     def facts(self) -> dict[str, Any]:
         attention = self.model.config._attn_implementation
@@ -140,7 +147,7 @@ class LMGenerate:
     def _first_step(self) -> Tensor:
         """Check that generate does what the row's labels say, and size its cache."""
         try:
-            with generation_cache.watching_cache(self.model) as caches:
+            with _watching_cache(self.model) as caches:
                 text = self._timed_generate()
         except RuntimeError as error:
             is_mixed = self._precision.autocast_dtype not in (None, self.model.dtype)
@@ -150,10 +157,10 @@ class LMGenerate:
         name = type(self.model).__name__
         if (made := text.shape[1] - self.prompt.shape[1]) != self._new_tokens:
             raise Skip(f"{name} made {made} tokens, not {self._new_tokens}")
-        if any(map(generation_cache.is_static, caches)) != (self._cache == "static"):
+        if any(map(_is_static, caches)) != (self._cache == "static"):
             raise Skip(f"{name} cannot generate with a {self._cache} cache")
         if caches:
-            self._cache_facts = {"cache_mib": sum(map(generation_cache.size_bytes, caches)) / 2**20}
+            self._cache_facts = {"cache_mib": sum(map(_cache_bytes, caches)) / 2**20}
         else:
             reason = f"{name} does not return one of transformers' caches"
             self._cache_facts = {"cache_mib": None, "cache_mib_reason": reason}
@@ -194,3 +201,82 @@ def _greedy(new_tokens: int, cache: str, compile: bool | str) -> GenerationConfi
         disable_compile=not compile,  # or a static cache on a GPU would compile by itself
         compile_config=compiling,
     )
+
+
+@contextmanager
+def _watching_cache(model: nn.Module) -> Iterator[list[Cache]]:
+    """The list gets the cache that the next forward pass returns, if it returns one."""
+    found: list[Cache] = []
+
+    def note(module: nn.Module, inputs: Any, output: Any) -> None:
+        hook.remove()  # the later passes may be compiled
+        values = output.values() if isinstance(output, Mapping) else ()
+        found.extend(value for value in values if isinstance(value, Cache))
+
+    with model.register_forward_hook(note) as hook:
+        yield found
+
+
+def _is_static(cache: Cache) -> bool:
+    return isinstance(getattr(cache, "self_attention_cache", cache), StaticCache)
+
+
+def _cache_bytes(cache: Cache) -> int:
+    """Its keys, values and recurrent states, without its counters."""
+    return sum(tensor.nbytes for tensor in _tensors(cache) if tensor.is_floating_point())
+
+
+def _tensors(holder: Any) -> Iterator[Tensor]:
+    if isinstance(holder, Tensor):
+        yield holder
+    elif isinstance(holder, Cache):
+        for owner in (holder, *getattr(holder, "layers", ())):
+            yield from _tensors(vars(owner))
+    elif isinstance(holder, dict | list | tuple):
+        for item in holder.values() if isinstance(holder, dict) else holder:
+            yield from _tensors(item)
+
+
+class Transcript(LogitsProcessor):
+    """Notes what the model predicts at each position, and can make it follow another text."""
+
+    def __init__(self, new_tokens: int, follow: Tensor | None = None) -> None:
+        self._follow = follow
+        stride = math.ceil(new_tokens / KEPT_POSITIONS)
+        self._kept = range(new_tokens - 1, -1, -stride)  # the last has the most to attend to
+        self._tokens: list[Tensor] = []
+        self._logits: list[Tensor] = []
+        self._finite = True
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        position = len(self._tokens)
+        self._tokens.append(scores.argmax(-1).cpu())
+        self._finite &= bool(scores.amax(-1).isfinite().all())  # a masked token's -inf is fine
+        if position in self._kept:
+            self._logits.append(scores[0].to("cpu", copy=True))
+        if self._follow is None:
+            return scores
+        wanted = self._follow[:, position, None].to(scores.device)
+        return torch.zeros_like(scores).scatter_(1, wanted, 1.0)
+
+    def output(self) -> dict[str, Any]:
+        return {
+            "tokens": torch.stack(self._tokens, dim=1),
+            "logits": torch.stack(self._logits),
+            "finite": self._finite,
+        }
+
+
+def token_drift(own: dict[str, Any], reference: dict[str, Any]) -> dict[str, Any]:
+    """Both are outputs of a `Transcript` along the same text."""
+    if not (own["finite"] and reference["finite"]):
+        whose = "the baseline's logits" if own["finite"] else "its logits"
+        return dict.fromkeys(_DRIFT_COLUMNS) | {"drift_reason": f"{whose} are not finite"}
+    logits, other = own["logits"].double(), reference["logits"].double()
+    masked = logits.isinf() & other.isinf()
+    gap, size = (logits - other).masked_fill(masked, 0), other.masked_fill(masked, 0).norm()
+    return {
+        "token_agreement": (own["tokens"] == reference["tokens"]).double().mean().item(),
+        "drift_max": gap.abs().max().item(),
+        "drift_rel": (gap.norm() / size).item() if gap.any() else 0.0,
+    }

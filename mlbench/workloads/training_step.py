@@ -15,7 +15,7 @@ from mlbench.worker.optimizer import OptimizerFactory
 from mlbench.worker.precision import Precision
 from mlbench.worker.torch_private import foreach_div_
 from mlbench.workloads.batches import samples_in, split, tensors_in
-from mlbench.workloads.parallel import Alone, is_in_group
+from mlbench.workloads.parallel import Alone, Replicated, is_in_group, rank_count
 
 LOSS_STEP = 3  # every worker runs at least this many steps
 
@@ -42,6 +42,17 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def ranks_for(parallel: str, device: torch.device) -> Alone:
+    if rank_count() == 1:
+        return Alone()
+    if parallel == "fsdp":
+        # Imported late: FSDP takes a second to import, and some builds of torch lack it.
+        from mlbench.workloads.fsdp import Sharded
+
+        return Sharded(device)
+    return Replicated(device)
 
 
 class TrainingStep:

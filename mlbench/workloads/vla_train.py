@@ -15,8 +15,8 @@ from mlbench.models.tinyvla.model import EMBODIMENTS, TinyVLA
 from mlbench.worker.optimizer import OptimizerFactory
 from mlbench.worker.precision import Precision
 from mlbench.workloads.batches import check_accumulate, map_tensors
-from mlbench.workloads.parallel import ranks_for, seed_this_rank
-from mlbench.workloads.training_step import TrainingStep, compiled
+from mlbench.workloads.parallel import seed_this_rank
+from mlbench.workloads.training_step import TrainingStep, compiled, ranks_for
 
 CAMERAS = 2
 INSTRUCTION_TOKENS = 48

@@ -12,7 +12,7 @@ import mlbench
 from mlbench.report.page import _frames
 from mlbench.report.table import table
 from mlbench.results.rows import read_folder
-from mlbench.workloads.action_drift import ActionDrift
+from mlbench.workloads.vla_infer import ActionDrift
 
 STYLES = {"compared_steps": {"shown": False}, "gripper_mismatch": {"out_of": "compared_steps"}}
 FORMAT_1 = FIXTURES / "format_v1_bptt"

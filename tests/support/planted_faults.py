@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from mlbench.core.errors import Skip
-from mlbench.worker import failures, flops, instance
+from mlbench.worker import commands, flops, instance
 from mlbench.worker.devices import Cpu
 from mlbench.worker.precision import Precision
 from mlbench.worker.timing import Timer
@@ -89,7 +89,7 @@ class MultiplyAddAsOne(known.OblongProduct):
 class OomUnrecognised(known.Allocation):
     def __init__(self, device, size):
         super().__init__(device, size)
-        failures._HOST_IS_FULL = ()
+        commands._HOST_IS_FULL = ()
 
 
 class NextPointBreaks(known.Allocation):

@@ -23,10 +23,9 @@ from mlbench.plan.request import Request
 from mlbench.results.advice import slow_half
 from mlbench.run import sweep
 from mlbench.run.preflight import Preflight
-from mlbench.worker import cuda, probe
-from mlbench.worker.commands import Responder
+from mlbench.worker import cuda, instance
+from mlbench.worker.commands import Responder, failure_from
 from mlbench.worker.devices import describe_machine, open_device
-from mlbench.worker.failures import failure_from
 from mlbench.worker.flops import count_flops
 from mlbench.worker.timing import Timer
 from mlbench.workloads.training_step import TrainingStep, skip_if_overflow_is_ignored
@@ -94,7 +93,7 @@ def test_the_class_is_not_blamed_when_the_compiler_starts_cuda(card):
     torch.cuda.get_rng_state()
     card.allocate(512)  # a fake tensor's init_gpu_context
     assert torch.cuda.is_initialized()
-    probe._refuse_other_devices(open_device("cpu", 0))
+    instance._refuse_other_devices(open_device("cpu", 0))
 
 
 def test_a_class_that_is_given_the_cpu_leaves_the_card_alone(card, worker):
@@ -109,14 +108,14 @@ def test_a_class_that_picked_cuda_is_refused_though_it_kept_no_tensor(card):
     card.allocate(MIB)
     card.allocate(-MIB)
     with pytest.raises(UserError, match="used CUDA while the CPU was measured"):
-        probe._refuse_other_devices(open_device("cpu", 0))
+        instance._refuse_other_devices(open_device("cpu", 0))
 
 
 def test_a_class_that_picked_mps_is_refused(monkeypatch):
     tensors = [torch.ones(1), SimpleNamespace(device=torch.device("mps"))]
-    monkeypatch.setattr(probe, "live_tensors", lambda: tensors)
+    monkeypatch.setattr(instance, "live_tensors", lambda: tensors)
     with pytest.raises(UserError, match="used MPS while the CPU was measured"):
-        probe._refuse_other_devices(open_device("cpu", 0))
+        instance._refuse_other_devices(open_device("cpu", 0))
 
 
 def test_adam_on_the_cpu_survives_an_old_driver(monkeypatch):

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from mlbench.worker.estimate import cuda_autocast
-from mlbench.worker.estimate.allocators import CachingAllocator
+from mlbench.worker.estimate import pretend_cuda
+from mlbench.worker.estimate.ledger import CachingAllocator
 from mlbench.worker.estimate.prediction import simulated
 
 MIB = 2**20
@@ -28,7 +28,7 @@ def test_the_autocast_lists_hold_all_of_torchs(name):
     macro = re.search(rf"#define AT_FORALL_{name}(_FP)?\(_\)(.*?)\n\n", header, re.DOTALL)[2]
     theirs = {entry.replace(", ", ".") for entry in re.findall(r"_\((.+?)\)", macro)}
     assert theirs
-    assert theirs <= set(getattr(cuda_autocast, name).split())
+    assert theirs <= set(getattr(pretend_cuda, name).split())
 
 
 def test_autocast_follows_cudas_rules_and_is_undone():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from conftest import ONCE
 
-from mlbench.worker.server import preload_for_forks
+from mlbench.worker.imports import preload_for_forks
 
 
 def test_a_package_that_starts_cuda_is_left_to_the_workers(tmp_path, monkeypatch):

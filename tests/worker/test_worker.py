@@ -24,9 +24,8 @@ from mlbench.core import protocol
 from mlbench.core.errors import Skip, UserError
 from mlbench.core.interpreter import python_command
 from mlbench.core.protocol import Columns
-from mlbench.worker import process_tree
-from mlbench.worker.commands import Responder
-from mlbench.worker.failures import failure_from
+from mlbench.worker import processes
+from mlbench.worker.commands import Responder, failure_from
 from mlbench.worker.hooks import Hooks
 from mlbench.worker.setup import describe_class, seed
 from mlbench.workloads.known import Repeated
@@ -228,11 +227,9 @@ def test_killing_a_tree_reaches_a_descendant_that_left_the_group():
     with subprocess.Popen([sys.executable, "-c", code], **options) as parent:
         child = psutil.Process(int(parent.stdout.readline()))
         try:
-            assert process_tree.descendants(parent.pid, process_tree.parents_from_ps()) == {
-                child.pid
-            }
+            assert processes.descendants(parent.pid, processes.parents_from_ps()) == {child.pid}
         finally:
-            process_tree.kill_tree(parent.pid)
+            processes.kill_tree(parent.pid)
         parent.communicate(timeout=30)  # the pipe stays open for as long as the child lives
     assert parent.returncode == -9
 

@@ -22,8 +22,8 @@ from training_support import (
 
 from mlbench.core.errors import Skip, UserError
 from mlbench.models.hf import causal_lm
-from mlbench.worker import probe
 from mlbench.worker.drift import default_drift
+from mlbench.worker.precision import enforce
 from mlbench.worker.setup import describe_class
 from mlbench.workloads.from_function import inference, training
 
@@ -139,7 +139,7 @@ def test_precision_satisfies_the_probe_and_shows_in_the_drift(make, function, mo
     found = default_drift(workload.output(), make(function).output())["drift_rel"]
     rounding = 2**-11 if mode.startswith("fp16") else 2**-8
     assert rounding / 4 < found < rounding * 4
-    with probe.enforce(workload.precision):
+    with enforce(workload.precision):
         workload.step()
     assert (workload.model[0].weight.itemsize == 2) == mode.endswith("_weights")
 

@@ -14,8 +14,7 @@ from mlbench.core.errors import Skip, UserError
 from mlbench.models import hf
 from mlbench.results.metrics import stream_columns
 from mlbench.worker.precision import Precision
-from mlbench.workloads.lm_generate import LMGenerate
-from mlbench.workloads.token_drift import Transcript, compare
+from mlbench.workloads.lm_generate import LMGenerate, Transcript, token_drift
 
 CPU = torch.device("cpu")
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 64}
@@ -194,8 +193,8 @@ def test_logits_that_are_not_finite_give_no_drift():
     good, bad = Transcript(1), Transcript(1)
     good(None, torch.tensor([[1, -torch.inf], [1, 0]]))
     bad(None, torch.tensor([[1, -torch.inf], [torch.nan, 0]]))
-    assert compare(good.output(), good.output())["drift_rel"] == 0
-    found = compare(bad.output(), good.output())
+    assert token_drift(good.output(), good.output())["drift_rel"] == 0
+    found = token_drift(bad.output(), good.output())
     assert found["token_agreement"] is None and "not finite" in found["drift_reason"]
 
 

@@ -28,8 +28,7 @@ from mlbench.data.lerobot import Dataset
 from mlbench.models.smolvla import SmolVLA
 from mlbench.modes import cast
 from mlbench.worker.setup import preflight
-from mlbench.workloads.action_drift import ActionDrift
-from mlbench.workloads.vla_infer import VLAInfer
+from mlbench.workloads.vla_infer import ActionDrift, VLAInfer
 
 CPU = torch.device("cpu")
 CODED = FIXTURES / "lerobot/coded_v30"

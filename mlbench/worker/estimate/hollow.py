@@ -7,7 +7,7 @@ are really computed, so that code may branch on them.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,25 +15,14 @@ import torch
 from torch import Tensor
 
 from mlbench.worker import torch_private as private
+from mlbench.worker.estimate.kernels import Kernels
 from mlbench.worker.estimate.ledger import Entry, Ledger
-from mlbench.worker.estimate.operators import Traits, tensors_among, traits_of
+from mlbench.worker.estimate.operators import Shape, Shapes, Traits, tensors_among, traits_of
 from mlbench.worker.estimate.refusal import needs_values, refuse
-from mlbench.worker.estimate.shapes import Shape, Shapes
 
 _NOWHERE = 2**60  # no process has memory at this address
 _MOST_KNOWN_BYTES = {True: 2**20, False: 2**25}  # in one tensor, by whether it holds floats
 _READS_NO_VALUE = ("empty", "zeros", "ones", "full")  # as in zeros_like and new_zeros
-
-
-class Kernels:
-    """What a device's kernels allocate beside their results."""
-
-    is_host = True  # so every tensor is on the device
-    replaced: Mapping[Any, Callable[..., Any]] = {}  # composite operators that differ there
-
-    def scratch(self, operator: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
-        """The sizes of the buffers that live while the operator runs."""
-        return []
 
 
 class _Place(threading.local):

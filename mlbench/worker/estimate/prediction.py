@@ -20,20 +20,20 @@ from mlbench.core.errors import Skip, Unpredictable, UserError
 from mlbench.core.protocol import Flops, Prediction, Slice
 from mlbench.worker.cuda import hide_cards
 from mlbench.worker.devices import Cpu
-from mlbench.worker.estimate.allocators import Allocator, CachingAllocator
-from mlbench.worker.estimate.cpu_kernels import CpuKernels
-from mlbench.worker.estimate.cuda_autocast import cuda_autocast
-from mlbench.worker.estimate.cuda_kernels import CudaKernels
 from mlbench.worker.estimate.hollow import HollowMode
-from mlbench.worker.estimate.ledger import Ledger
-from mlbench.worker.estimate.pretend_cuda import NO_SUCH_CARD, PlacingMode, pretend_cuda
-from mlbench.worker.estimate.pretrained import without_checkpoints
+from mlbench.worker.estimate.kernels import CpuKernels, CudaKernels
+from mlbench.worker.estimate.ledger import Allocator, CachingAllocator, Ledger
+from mlbench.worker.estimate.pretend_cuda import (
+    NO_SUCH_CARD,
+    PlacingMode,
+    cuda_autocast,
+    pretend_cuda,
+)
 from mlbench.worker.estimate.refusal import refuse
-from mlbench.worker.estimate.stand_ins import COMPILED, stand_ins
+from mlbench.worker.estimate.stand_ins import COMPILED, stand_ins, without_checkpoints
 from mlbench.worker.flops import count_flops
-from mlbench.worker.instance import Instance
+from mlbench.worker.instance import Instance, awaits_periodic
 from mlbench.worker.precision import enforce
-from mlbench.worker.probe import awaits_periodic
 from mlbench.worker.setup import Setup, setup_on
 from mlbench.worker.torch_private import tree_leaves
 from mlbench.worker.weights import count_weights

@@ -1,11 +1,12 @@
-"""The kernels that CUDA chooses, and what they allocate beside their results.
+"""What each device's kernels allocate beside their results, which no dispatch mode sees.
 
-The choices are those of a card from the A100 on. Each function names its source in torch.
+CUDA's choices of kernel are those of a card from the A100 on. Each names its source in torch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,17 +14,116 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mlbench.worker import torch_private as private
-from mlbench.worker.estimate.allocators import round_up
-from mlbench.worker.estimate.hollow import Kernels
-from mlbench.worker.estimate.ledger import Ledger
-from mlbench.worker.estimate.operators import traits_of
+from mlbench.worker.estimate.ledger import Ledger, round_up
+from mlbench.worker.estimate.operators import Shape, shapes_key, tensors_among, traits_of
 from mlbench.worker.estimate.refusal import refuse
-from mlbench.worker.estimate.scratch import PRODUCTS, input_copies
+
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_WANT_CONTIGUOUS = (
+    *private.SOFTMAXES,
+    *private.SOFTMAX_BACKWARDS,
+    *("native_layer_norm", "native_layer_norm_backward", "embedding_dense_backward"),
+)
+
+_FUSED_LAYERS = (
+    *(private.MULTI_HEAD_ATTENTION, private.ENCODER_LAYER),
+    *("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"),
+)
+# Their buffers depend on the processor and its threads, so a small call is tried once, on zeros.
+_TRIED = (
+    *_PRODUCTS,
+    *(private.CPU_ATTENTION, private.CPU_ATTENTION_BACKWARD),
+    *("convolution", "convolution_backward", "native_batch_norm_backward"),
+    *(private.MULTI_HEAD_ATTENTION, private.ENCODER_LAYER),
+)
+_MOST_TRIED_BYTES = 2**25
+_MOST_TRIED_MULTIPLICATIONS = 2**30
 
 aten = torch.ops.aten
 
 CUBLAS_WORKSPACE = 8_519_680  # for each thread, on an A100: pytorch#95668
 _HALVES = (torch.float16, torch.bfloat16)
+
+
+class Kernels:
+    """What a device's kernels allocate beside their results."""
+
+    is_host = True  # so every tensor is on the device
+    replaced: Mapping[Any, Callable[..., Any]] = {}  # composite operators that differ there
+
+    def scratch(self, operator: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
+        """The sizes of the buffers that live while the operator runs."""
+        return []
+
+
+def _input_copies(name: str, args: Any) -> list[int]:
+    """On either device, the sizes of the inputs that the kernel cannot read as they lie."""
+    if name in _PRODUCTS:
+        return [t.nbytes for t in list(tensors_among(args))[-2:] if not _suits_blas(t)]
+    if name in _WANT_CONTIGUOUS:
+        return [t.nbytes for t in tensors_among(args) if not t.is_contiguous()]
+    return []
+
+
+def _suits_blas(matrices: torch.Tensor) -> bool:
+    (rows, columns), (down, across) = matrices.shape[-2:], matrices.stride()[-2:]
+    by_rows = across == 1 and (rows == 1 or down >= columns)
+    return by_rows or (down == 1 and (columns == 1 or across >= rows))
+
+
+class CpuKernels(Kernels):
+    def __init__(self) -> None:
+        self._tried: dict[Any, int] = {}
+
+    def scratch(self, operator: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
+        name = traits_of(operator).name
+        if name in _TRIED and "out" not in kwargs and _is_small(name, args, result):
+            if (key := shapes_key(operator, args, kwargs)) not in self._tried:
+                self._tried[key] = _try(operator, args, kwargs)
+            return [self._tried[key]]
+        if name in _FUSED_LAYERS:
+            refuse(f"calls {name}, a fused kernel whose working memory cannot be seen.")
+        if name == "convolution":  # oneDNN works in a layout of its own
+            return [max(args[0].nbytes, result.nbytes), args[1].nbytes]
+        if name == "convolution_backward":
+            return [tensor.nbytes for tensor in args[:3]]
+        if name == "native_batch_norm_backward":
+            return [args[0].nbytes]
+        if torch.Tag.pointwise in operator.tags and isinstance(result, Tensor):
+            return _promoted(args, result)
+        return _input_copies(name, args)
+
+
+def _is_small(name: str, args: Any, result: Any) -> bool:
+    tensors = list(tensors_among([args, result]))
+    if name in _PRODUCTS and result.numel() * args[-1].size(-2) > _MOST_TRIED_MULTIPLICATIONS:
+        return False
+    return sum(tensor.nbytes for tensor in tensors) <= _MOST_TRIED_BYTES
+
+
+def _try(operator: Any, args: Any, kwargs: Any) -> int:
+    args, kwargs = private.tree_map_only(Tensor, _zeros_laid_out_as, (args, kwargs))
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        result = operator(*args, **kwargs)
+    del result  # only now, so that it is still held when the profile ends
+    assert profile.kineto_results is not None
+    events = profile.kineto_results.events()
+    held = [0, *accumulate(event.nbytes() for event in events if event.name() == "[memory]")]
+    return max(held) - held[-1]
+
+
+def _zeros_laid_out_as(tensor: Tensor) -> Tensor:
+    shape = Shape.of(tensor)
+    zeros = torch.zeros(shape.bytes // tensor.itemsize, dtype=tensor.dtype)
+    return zeros.as_strided(shape.size, shape.stride)
+
+
+def _promoted(args: Any, result: Tensor) -> list[int]:
+    """The CPU converts each input to the common dtype first, where CUDA does so as it reads."""
+    if not result.is_floating_point():
+        return []
+    inputs = [t for t in tensors_among(args) if t.dtype is not torch.bool and t.ndim]
+    return [t.numel() * result.itemsize for t in inputs if t.dtype is not result.dtype]
 
 
 class CudaKernels(Kernels):
@@ -55,7 +155,7 @@ class CudaKernels(Kernels):
     def scratch(self, operator: Any, args: Any, kwargs: Any, result: Any) -> list[int]:
         name = traits_of(operator).name
         # The backward pass has a thread of its own.
-        if name in PRODUCTS and (thread := private.in_backward()) not in self._threads_with_cublas:
+        if name in _PRODUCTS and (thread := private.in_backward()) not in self._threads_with_cublas:
             self._threads_with_cublas.add(thread)
             self._ledger.hold(CUBLAS_WORKSPACE, "other")
         if name == "convolution":
@@ -64,7 +164,7 @@ class CudaKernels(Kernels):
             return _flash_backward_scratch(*args[:3])
         if name == private.EFFICIENT_BACKWARD:
             return [4 * args[1].numel()]  # the queries' gradient is summed in fp32
-        return input_copies(name, args)
+        return _input_copies(name, args)
 
 
 def _unseen(kernel: Any) -> Any:
@@ -152,9 +252,10 @@ def _attention(
         if mask is not None:
             mask = _aligned(mask).expand(*query.shape[:3], key.size(2))
         trains = torch.is_grad_enabled() and any(t.requires_grad for t in inputs)
-        return private.efficient_attention(*inputs, mask, trains, dropout, is_causal, scale=scale)[
-            0
-        ]
+        results = private.efficient_attention(
+            *inputs, mask, trains, dropout, is_causal, scale=scale
+        )
+        return results[0]
     return private.math_attention(
         *inputs, mask, dropout, is_causal, scale=scale, enable_gqa=enable_gqa
     )[0]

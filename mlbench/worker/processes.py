@@ -1,8 +1,14 @@
-"""Watching a step's helpers: the child processes and Python threads that work beside it."""
+"""A worker's descendants and threads: finding them, killing them, and watching those that help.
 
+A step's helpers are the child processes and Python threads that work beside it.
+"""
+
+import contextlib
 import gc
 import os
 import queue
+import signal
+import subprocess
 import sys
 import threading
 import time
@@ -11,12 +17,50 @@ from multiprocessing.queues import Queue as ProcessQueue
 from pathlib import Path
 from typing import Any
 
-from mlbench.worker import process_tree
-
 _FEWEST_WAITING = 4  # items; a pipeline holds a few
 _LEAST_GROWTH = 0.03  # items a step
 _WATCH_S = 0.02
 _PROGRESS_BARS = ("TMonitor", "_RefreshThread")  # the threads of tqdm and rich, which only draw
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a worker's process group, and the descendants that left it."""
+    family = descendants(pid, parents())
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+    for member in [pid, *family]:
+        with contextlib.suppress(OSError):
+            os.kill(member, signal.SIGKILL)
+
+
+def descendants(pid: int, parents: dict[int, int]) -> set[int]:
+    found: set[int] = set()
+    generation = {pid}
+    while generation:
+        generation = {child for child, parent in parents.items() if parent in generation} - found
+        found |= generation
+    return found
+
+
+def parents() -> dict[int, int]:
+    return parents_from_proc() if sys.platform == "linux" else parents_from_ps()
+
+
+def parents_from_proc() -> dict[int, int]:
+    """Each process's parent, by pid."""
+    parents = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError):  # it ended meanwhile
+            # The fields follow the program's name, which may hold spaces and brackets.
+            fields = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
+            parents[int(name)] = int(fields[1])
+    return parents
+
+
+def parents_from_ps() -> dict[int, int]:
+    """Each process's parent, by pid, where there is no /proc."""
+    listing = subprocess.run(["ps", "-A", "-o", "pid=", "-o", "ppid="], capture_output=True).stdout
+    return {int(pid): int(parent) for pid, parent in map(bytes.split, listing.splitlines())}
 
 
 class HelperWatch:
@@ -72,7 +116,7 @@ def _scheduler_times(pid: int) -> dict[str, tuple[int, int]]:
 
 def _children() -> dict[int, int | None]:
     """Each descendant's time on a core, where that is known."""
-    family = process_tree.descendants(os.getpid(), process_tree.parents())
+    family = descendants(os.getpid(), parents())
     if sys.platform != "linux":
         return dict.fromkeys(filter(_exists, family))  # without the `ps` that listed them
     return {pid: sum(ran for ran, _ in _scheduler_times(pid).values()) for pid in family}
