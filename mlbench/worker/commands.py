@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,38 @@ from typing import Any
 import torch
 
 from mlbench.core import protocol
+from mlbench.core.config import Config
 from mlbench.core.errors import Skip, Unpredictable, UserError
 from mlbench.core.protocol import Failure
-from mlbench.worker import cuda, setup, sides, torch_private
+from mlbench.worker import cuda, sides, torch_private
 from mlbench.worker.devices import describe_machine, list_packages
 from mlbench.worker.estimate import predict
 from mlbench.worker.hooks import text
 from mlbench.worker.imports import ImportLog, preload
 from mlbench.worker.instance import Instance, run_probe
-from mlbench.worker.setup import Setup, configure, configure_rank, find_device
+from mlbench.worker.setup import (
+    Setup,
+    configure,
+    configure_rank,
+    describe_class,
+    find_device,
+    preflight,
+    workload_class,
+)
 
 torch_private.import_compiler()  # once in the server, and not in each worker's timed build
+
+_INSTANCE_ANSWERS: dict[type, Callable[..., Any]] = {
+    protocol.WarmUp: Instance.warm_up,
+    protocol.TimeSlice: Instance.time_slice,
+    protocol.TimePeriodic: Instance.time_periodic,
+    protocol.ReadFacts: Instance.read_facts,
+    protocol.CountFlops: Instance.count_flops,
+    protocol.CheckPrecision: Instance.check_precision,
+    protocol.Trace: Instance.trace,
+    protocol.Examine: lambda instance: instance.hooks.examine(),
+    protocol.MeasureDrift: Instance.measure_drift,
+}
 
 # CPU and MPS raise a plain RuntimeError, and so do some CUDA libraries.
 _HOST_IS_FULL = (
@@ -42,7 +64,6 @@ _DEVICE_IS_FULL = (
     "Invalid buffer size",  # one tensor is over Metal's limit
 )
 _NO_CARD = "No CUDA GPUs are available"
-_NOT_THE_USERS = ("site-packages", "<frozen")
 
 
 def serve(descriptor: int) -> None:
@@ -82,76 +103,76 @@ class Responder:
 
     def __init__(self, heartbeat: Callable[[], None], vote: Callable[[bool], bool] = bool) -> None:
         self._heartbeat, self._vote = heartbeat, vote
-        self._imports = ImportLog()
         self._setup: Setup | None = None
         self._instance: Instance | None = None
+        # Each answer takes its command's fields by name.
+        self._answers: dict[type, Callable[..., Any]] = {
+            protocol.DescribeMachine: describe_machine,
+            protocol.ListPackages: list_packages,
+            protocol.ListModules: lambda: list(sys.modules),
+            protocol.ListImports: ImportLog().read,
+            protocol.DescribeClass: _describe_class,
+            protocol.Preflight: _preflight,
+            protocol.FindDevice: find_device,
+            protocol.Predict: partial(predict, heartbeat=heartbeat),
+            protocol.Configure: self._configure,
+            protocol.Build: self._build,
+            protocol.RunProbe: self._run_probe,
+        }
 
     def answer(self, command: protocol.Command[Any]) -> Any:
-        match command:
-            case protocol.DescribeMachine():
-                return describe_machine()
-            case protocol.ListPackages():
-                return list_packages()
-            case protocol.DescribeClass(config, pickled):
-                return setup.describe_class(setup.workload_class(config, pickled))
-            case protocol.Preflight(config, pickled):
-                return setup.preflight(setup.workload_class(config, pickled), config)
-            case protocol.FindDevice(config, cache):
-                return find_device(config, cache)
-            case protocol.Predict(config, pickled, cache):
-                return predict(config, pickled, cache, self._heartbeat)
-            case protocol.ListModules():
-                return list(sys.modules)
-            case protocol.ListImports(target):
-                return self._imports.read(target)
-            case protocol.Configure(config, pickled, cache, host_cap, host_free, rank):
-                if rank is None:
-                    self._setup = configure(config, pickled, cache)
-                else:
-                    place = protocol.Rank(**rank)
-                    self._setup = configure_rank(config, pickled, cache, place, self._vote)
-                if host_cap is not None and host_free is not None:
-                    self._setup.device.share_host(host_cap, host_free)
-                return self._setup.device.memory()
-        if self._setup is None:
-            raise RuntimeError(f"{type(command).__name__} came before Configure")
-        match command:
-            case protocol.Build():
-                torch_private.compile_without_a_pool()  # the probe has filled the cache
-                self._instance = Instance(self._setup, self._heartbeat)
-                return None
-            case protocol.RunProbe(seconds):
-                self._instance, probe = run_probe(self._setup, self._heartbeat, seconds)
-                return probe
+        kind = type(command)
+        if kind in self._answers:
+            return self._answers[kind](**vars(command))
+        if kind not in _INSTANCE_ANSWERS:
+            raise TypeError(f"{kind.__name__} is not a command for a worker")
+        device = self._setup_for(kind).device
         if self._instance is None:
-            raise RuntimeError(f"{type(command).__name__} came before Build")
-        reply = _ask_instance(self._instance, command)
+            raise RuntimeError(f"{kind.__name__} came before Build")
+        reply = _INSTANCE_ANSWERS[kind](self._instance, **vars(command))
         # The worker may be killed next, and with work in flight that can hang a shared GPU.
-        self._setup.device.synchronize()
+        device.synchronize()
         return reply
 
+    def _configure(
+        self,
+        config: Config,
+        pickled: str | None,
+        cache: str,
+        host_cap: int | None,
+        host_free: int | None,
+        rank: dict[str, Any] | None,
+    ) -> protocol.DeviceMemory | None:
+        if rank is None:
+            self._setup = configure(config, pickled, cache)
+        else:
+            self._setup = configure_rank(config, pickled, cache, protocol.Rank(**rank), self._vote)
+        if host_cap is not None and host_free is not None:
+            self._setup.device.share_host(host_cap, host_free)
+        return self._setup.device.memory()
 
-def _ask_instance(instance: Instance, command: protocol.Command[Any]) -> Any:
-    match command:
-        case protocol.WarmUp(steps, watch_backlog):
-            return instance.warm_up(steps, watch_backlog)
-        case protocol.TimeSlice(steps, lead_in):
-            return instance.time_slice(steps, lead_in)
-        case protocol.TimePeriodic(every, seen):
-            return instance.time_periodic(every, seen)
-        case protocol.ReadFacts():
-            return instance.read_facts()
-        case protocol.CountFlops(steps):
-            return instance.count_flops(steps)
-        case protocol.CheckPrecision():
-            return instance.check_precision()
-        case protocol.Trace(steps, path):
-            return instance.trace(steps, path)
-        case protocol.Examine():
-            return instance.hooks.examine()
-        case protocol.MeasureDrift(path, is_baseline):
-            return instance.measure_drift(path, is_baseline)
-    raise TypeError(f"{type(command).__name__} is not a command for a worker")
+    def _build(self) -> None:
+        setup = self._setup_for(protocol.Build)
+        torch_private.compile_without_a_pool()  # the probe has filled the cache
+        self._instance = Instance(setup, self._heartbeat)
+
+    def _run_probe(self, seconds: float) -> protocol.Probe:
+        setup = self._setup_for(protocol.RunProbe)
+        self._instance, probe = run_probe(setup, self._heartbeat, seconds)
+        return probe
+
+    def _setup_for(self, kind: type) -> Setup:
+        if self._setup is None:
+            raise RuntimeError(f"{kind.__name__} came before Configure")
+        return self._setup
+
+
+def _describe_class(config: Config, pickled: str | None) -> protocol.ClassInfo:
+    return describe_class(workload_class(config, pickled))
+
+
+def _preflight(config: Config, pickled: str | None) -> dict[str, Any]:
+    return preflight(workload_class(config, pickled), config)
 
 
 def failure_from(error: BaseException) -> Failure:
@@ -196,6 +217,6 @@ def _where(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     if not frames:
         return ""
-    own = [f for f in frames[1:] if not any(part in f.filename for part in _NOT_THE_USERS)]
+    own = [f for f in frames[1:] if not (sides.is_installed(f.filename) or "<frozen" in f.filename)]
     frame = (own or frames)[-1]
     return f" ({Path(frame.filename).name}, line {frame.lineno}, in {frame.name})"

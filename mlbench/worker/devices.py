@@ -10,7 +10,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from itertools import accumulate
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -21,6 +22,8 @@ from mlbench.core.protocol import Card, DeviceMemory, Machine
 from mlbench.worker import torch_private
 from mlbench.worker.gloo_frees import frees_on_this_thread
 from mlbench.worker.torch_private import has_real_storage, is_fake, record_operators
+
+T = TypeVar("T")
 
 _EVENT_BYTES = 1024  # that the profiler takes to record one allocation
 
@@ -117,7 +120,7 @@ class Cpu(Device):
     def watch_memory(self) -> Iterator[Usage]:
         """Watches must follow one another from before the build: what is freed between is lost."""
         usage = Usage()
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        with allocations() as changes:
             record_operators(False)  # memory events alone are cheap
             try:
                 with frees_on_this_thread():
@@ -125,14 +128,9 @@ class Cpu(Device):
                 gc.collect()
             finally:
                 record_operators(True)
-        assert profile.kineto_results is not None
-        peak = self._allocated
-        events = profile.kineto_results.events()
-        self.watching_bytes = max(self.watching_bytes, _EVENT_BYTES * len(events))
-        for event in events:
-            if event.name() == "[memory]":
-                self._allocated += event.nbytes()
-                peak = max(peak, self._allocated)
+        self.watching_bytes = max(self.watching_bytes, _EVENT_BYTES * len(changes))
+        peak = max(accumulate(changes, initial=self._allocated))
+        self._allocated += sum(changes)
         # Tensors over a mapped file or a NumPy array never pass through the allocator.
         unseen = max(0, _reachable_bytes() - self._allocated)
         usage.peak = peak + max(unseen, self._unseen)
@@ -155,9 +153,24 @@ def open_device(kind: str, index: int) -> Device:
     return device_class(kind)(index)
 
 
+@contextmanager
+def allocations() -> Iterator[list[int]]:
+    """On leaving, the list has the bytes of each allocation in turn, negative for a free."""
+    changes: list[int] = []
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        yield changes
+    assert profile.kineto_results is not None
+    changes.extend(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]")
+
+
+def live_objects(kind: type[T]) -> list[T]:
+    # Not isinstance, which would wake a lazy proxy by asking for its __class__.
+    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
+
+
 def live_tensors() -> list[torch.Tensor]:
     """The tensors that Python holds, without the stand-ins that the compiler leaves."""
-    found = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+    found = live_objects(torch.Tensor)
     return [t for t in found if not (torch.nn.parameter.is_lazy(t) or t.is_meta or is_fake(t))]
 
 

@@ -24,7 +24,6 @@ _MLBENCH = os.path.dirname(mlbench.__file__) + os.sep
 _STANDARD_LIBRARY = tuple(
     folder + os.sep for folder in (sysconfig.get_path("stdlib"), os.path.dirname(os.__file__))
 )
-_INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _MAIN = ("__main__", "__mp_main__")
 # Importing one of these starts CUDA, after which a process can no longer fork workers.
@@ -72,7 +71,7 @@ class ImportLog:
     def _is_users(self, file: str) -> bool:
         if file not in self._is_own:
             self._is_own[file] = not (
-                any(folder in file for folder in _INSTALLED)
+                sides.is_installed(file)
                 or file.startswith(_STANDARD_LIBRARY)
                 or is_inside_mlbench(file)
                 or _is_compiler_output(file)

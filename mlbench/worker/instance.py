@@ -27,7 +27,7 @@ from mlbench.worker.weights import count_weights
 WARMUP_STEPS = 32  # enough to see the end of a slow start of 20
 LONG_STEP_S = 0.25  # a longer step is not warmed up: its first set shows whether it had settled
 COMPILED_WARMUP_STEPS = 2  # CUDA graphs are recorded on the second step, and replayed on the third
-_LEAST_GROWTH = 4096
+LEAST_GROWTH_BYTES = 4096
 _MODULE_BYTES = 128 * 2**10  # of host memory, for each module that is imported
 _COMPILER_BYTES = 2**30
 _APART = (
@@ -145,7 +145,7 @@ def run_probe(
             steady = [instance.time_one_step()]
         with device.watch_memory() as later_steady:
             # A long step runs again only to tell a leak from a buffer that was made late.
-            if warmup or any_rank(first_steady.live - startup.live > _LEAST_GROWTH):
+            if warmup or any_rank(first_steady.live - startup.live > LEAST_GROWTH_BYTES):
                 steady.append(instance.time_one_step())
             while any_rank(awaits_periodic(instance.timer.every, steady)):
                 steady.append(instance.time_one_step())

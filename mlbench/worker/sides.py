@@ -36,7 +36,7 @@ class SideView:
         """This side's version of a path in the repository. Any other path comes back as it is."""
         real = Path(os.path.realpath(path))
         is_library = real.is_relative_to(_MLBENCH) or real.is_relative_to(_STANDARD_LIBRARY)
-        if is_library or _INSTALLED.intersection(real.parts):
+        if is_library or is_installed(real):
             return path
         if self._side.commit and real.is_relative_to(self._folder):
             return path
@@ -49,7 +49,7 @@ class SideView:
     def foreign_files(self) -> list[str]:
         """The imported files that are another side's."""
         files = filter(None, map(file_of, list(sys.modules.values())))
-        outside = [file for file in files if not _INSTALLED.intersection(file.split(os.sep))]
+        outside = [file for file in files if not is_installed(file)]
         return [file for file in outside if os.path.isabs(file) and self.own(file) != file]
 
     def enter(self) -> None:
@@ -115,7 +115,7 @@ class SideView:
                 "it by its module's name, or by a path relative to __file__."
             )
         for package in self._installed_from_repository():
-            if _INSTALLED.intersection(Path(file_of(sys.modules.get(package)) or "").parts):
+            if is_installed(file_of(sys.modules.get(package)) or ""):
                 raise UserError(
                     f"The side of {name} imported an installed copy of {package}, which is the "
                     "same for every revision. Install the repository with pip install -e."
@@ -180,6 +180,10 @@ def _map_texts(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, list):
         return [_map_texts(change, item) for item in value]
     return change(value) if isinstance(value, str) else value
+
+
+def is_installed(path: str | Path) -> bool:
+    return not _INSTALLED.isdisjoint(str(path).split(os.sep))
 
 
 def file_of(module: object) -> str | None:

@@ -1,7 +1,6 @@
 """Counting a workload's weights, with those that quantised layers keep packed outside tensors."""
 
 import copy
-import gc
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mlbench.core.protocol import Parameters
-from mlbench.worker.devices import live_tensors
+from mlbench.worker.devices import allocations, live_objects, live_tensors
 from mlbench.worker.torch_private import packed_class, packed_state, tree_leaves
 
 
@@ -19,7 +18,7 @@ class Weights(NamedTuple):
 
 
 def count_weights() -> Weights:
-    modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]
+    modules = live_objects(nn.Module)
     scripted = [module for module in modules if isinstance(module, torch.jit.ScriptModule)]
     held: list[Tensor] = [t for t in live_tensors() if isinstance(t, nn.Parameter)]
     held = _without_gathered_copies(held)
@@ -67,11 +66,10 @@ def _packed_objects(modules: list[nn.Module]) -> Iterator[tuple[nn.Module, torch
 
 def _seen_by_allocator(packed: torch.ScriptObject) -> int:
     """Some backends pack into torch's memory, and some into their own. Packing again tells."""
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+    with allocations() as changes:
         twin = copy.deepcopy(packed)
     del twin  # only now, so that its memory is still held when the profile ends
-    assert profile.kineto_results is not None
-    return sum(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]")
+    return sum(changes)
 
 
 def _unpacked(packed: torch.ScriptObject) -> list[Tensor]:

@@ -14,6 +14,7 @@ from mlbench.worker.optimizer import OptimizerFactory
 from mlbench.worker.precision import Precision
 from mlbench.workloads.batches import check_accumulate
 from mlbench.workloads.parallel import seed_this_rank
+from mlbench.workloads.prompts import random_tokens
 from mlbench.workloads.training_step import TrainingStep, compiled, ranks_for
 
 NO_LABEL = -100  # cross_entropy's ignore_index
@@ -52,10 +53,7 @@ class CausalLMStep(TrainingStep):
         if checkpointing:
             _set_checkpointing(model)
 
-        # A generator of its own, so that the tokens do not depend on what the build drew.
-        generator = torch.Generator().manual_seed(torch.initial_seed())
-        vocabulary = model.config.get_text_config(decoder=True).vocab_size
-        tokens = torch.randint(vocabulary, (batch_size, seq_len), generator=generator)
+        tokens = random_tokens(batch_size, seq_len, model.config)
         self.logits = compiled(partial(_logits, model), compile)
         super().__init__(
             model,

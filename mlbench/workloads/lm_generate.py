@@ -24,6 +24,7 @@ from mlbench.core.errors import Skip, UserError
 from mlbench.core.phases import stream
 from mlbench.models.hf import config_of, origin_of
 from mlbench.models.hf_tokenizer import tokenize
+from mlbench.worker.drift import default_drift
 from mlbench.worker.precision import Precision
 from mlbench.workloads import prompts
 from mlbench.workloads.causal_lm import set_attention
@@ -272,11 +273,5 @@ def token_drift(own: dict[str, Any], reference: dict[str, Any]) -> dict[str, Any
     if not (own["finite"] and reference["finite"]):
         whose = "the baseline's logits" if own["finite"] else "its logits"
         return dict.fromkeys(_DRIFT_COLUMNS) | {"drift_reason": f"{whose} are not finite"}
-    logits, other = own["logits"].double(), reference["logits"].double()
-    masked = logits.isinf() & other.isinf()
-    gap, size = (logits - other).masked_fill(masked, 0), other.masked_fill(masked, 0).norm()
-    return {
-        "token_agreement": (own["tokens"] == reference["tokens"]).double().mean().item(),
-        "drift_max": gap.abs().max().item(),
-        "drift_rel": (gap.norm() / size).item() if gap.any() else 0.0,
-    }
+    agreement = (own["tokens"] == reference["tokens"]).double().mean().item()
+    return {"token_agreement": agreement} | default_drift(own["logits"], reference["logits"])

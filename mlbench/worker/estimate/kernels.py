@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mlbench.worker import torch_private as private
+from mlbench.worker.devices import allocations
 from mlbench.worker.estimate.ledger import Ledger, round_up
 from mlbench.worker.estimate.operators import Shape, shapes_key, tensors_among, traits_of
 from mlbench.worker.estimate.refusal import refuse
@@ -103,13 +104,10 @@ def _is_small(name: str, args: Any, result: Any) -> bool:
 
 def _try(operator: Any, args: Any, kwargs: Any) -> int:
     args, kwargs = private.tree_map_only(Tensor, _zeros_laid_out_as, (args, kwargs))
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+    with allocations() as changes:
         result = operator(*args, **kwargs)
     del result  # only now, so that it is still held when the profile ends
-    assert profile.kineto_results is not None
-    events = profile.kineto_results.events()
-    held = [0, *accumulate(event.nbytes() for event in events if event.name() == "[memory]")]
-    return max(held) - held[-1]
+    return max(accumulate(changes, initial=0)) - sum(changes)
 
 
 def _zeros_laid_out_as(tensor: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from mlbench.core.config import Config, has_own_setup
 from mlbench.core.errors import Skip, Unpredictable, UserError
 from mlbench.core.protocol import Flops, Prediction, Slice
 from mlbench.worker.cuda import hide_cards
-from mlbench.worker.devices import Cpu
+from mlbench.worker.devices import Cpu, live_objects
 from mlbench.worker.estimate.hollow import HollowMode
 from mlbench.worker.estimate.kernels import CpuKernels, CudaKernels
 from mlbench.worker.estimate.ledger import Allocator, CachingAllocator, Ledger
@@ -32,13 +32,12 @@ from mlbench.worker.estimate.pretend_cuda import (
 from mlbench.worker.estimate.refusal import refuse
 from mlbench.worker.estimate.stand_ins import COMPILED, stand_ins, without_checkpoints
 from mlbench.worker.flops import count_flops
-from mlbench.worker.instance import Instance, awaits_periodic
+from mlbench.worker.instance import LEAST_GROWTH_BYTES, Instance, awaits_periodic
 from mlbench.worker.precision import enforce
 from mlbench.worker.setup import Setup, setup_on
 from mlbench.worker.torch_private import tree_leaves
 from mlbench.worker.weights import count_weights
 
-_LEAST_GROWTH = 4096
 _LACKS_CUDA = "(?i)cuda|dummy base class|accelerator"  # in what torch raises without a card
 _MOST_COUNTED_STEPS = 32
 
@@ -121,7 +120,7 @@ def _run(setup: Setup, hollow: HollowMode, heartbeat: Callable[[], None]) -> Pre
     _label_lasting(ledger)
     peak, parts = ledger.peak, ledger.parts_at_peak()
     notes = []
-    if (growth := min(lives[1] - lives[0], lives[2] - lives[1])) > _LEAST_GROWTH:
+    if (growth := min(lives[1] - lives[0], lives[2] - lives[1])) > LEAST_GROWTH_BYTES:
         notes.append(
             f"memory grows by {growth / 2**20:.3g} MiB a step, "
             f"and the peak is that of the first {1 + len(steady)} steps"
@@ -164,10 +163,6 @@ def _telling_updates_apart(ledger: Ledger) -> Iterator[None]:
         yield
 
 
-def _all(kind: type) -> list[Any]:
-    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
-
-
 def _label_gradients(ledger: Ledger) -> None:
     """Those that there are, and those to come."""
 
@@ -175,15 +170,15 @@ def _label_gradients(ledger: Ledger) -> None:
         if leaf.grad is not None:
             ledger.label([leaf.grad], "gradients")
 
-    for tensor in _all(torch.Tensor):
+    for tensor in live_objects(torch.Tensor):
         if not nn.parameter.is_lazy(tensor) and tensor.is_leaf and tensor.requires_grad:
             label(tensor)
             tensor.register_post_accumulate_grad_hook(label)
 
 
 def _label_lasting(ledger: Ledger) -> None:
-    optimizers = _all(torch.optim.Optimizer)
+    optimizers = live_objects(torch.optim.Optimizer)
     states = tree_leaves([list(getattr(each, "state", {}).values()) for each in optimizers])
     ledger.label((t for t in states if isinstance(t, torch.Tensor)), "optimizer_state")
-    weights = [t for t in _all(nn.Parameter) if not nn.parameter.is_lazy(t)]
+    weights = [t for t in live_objects(nn.Parameter) if not nn.parameter.is_lazy(t)]
     ledger.label(weights, "weights")

@@ -8,6 +8,7 @@ from typing import NoReturn
 import torch
 
 from mlbench.core.errors import Unpredictable
+from mlbench.worker.sides import is_installed
 
 _PLUMBING = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _PACKAGE = Path(__file__).parents[2]
@@ -41,15 +42,11 @@ def _place(frame: traceback.FrameSummary) -> str:
     return f"{Path(frame.filename).name}, line {frame.lineno} (in {frame.name})"
 
 
-def _is_installed(path: Path) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-
-
 def _is_library(path: Path) -> bool:
-    return _is_installed(path) or path.is_relative_to(_PACKAGE)
+    return is_installed(path) or path.is_relative_to(_PACKAGE)
 
 
 def _is_plumbing(path: Path) -> bool:
     if any(map(path.is_relative_to, _PLUMBING)) or str(path).startswith(("<frozen", "<string")):
         return True
-    return path.is_relative_to(_STANDARD_LIBRARY) and not _is_installed(path)
+    return path.is_relative_to(_STANDARD_LIBRARY) and not is_installed(path)
