@@ -199,22 +199,6 @@ def _scaled_grouped(result: Any, left: Tensor, right: Tensor, *scales_and_rest: 
     return _grouped(result, left, right, *scales_and_rest[2:])
 
 
-def _trilinear(_: Any, *arguments: Any) -> int:
-    """nn.Bilinear: two products in a row. One that sums over no axis is element-wise."""
-    tensors, missing_axes, summed = arguments[:3], arguments[3:6], set(arguments[6])
-    shapes = [list(tensor.shape) for tensor in tensors]
-    for shape, axes in zip(shapes, missing_axes, strict=True):
-        for axis in sorted(axes):
-            shape.insert(axis, 1)
-    summed_first = summed & set(missing_axes[2])
-    first = torch.broadcast_shapes(shapes[0], shapes[1])
-    between = [1 if axis in summed_first else size for axis, size in enumerate(first)]
-    second = torch.broadcast_shapes(between, shapes[2])
-    first_terms = prod(first) if summed_first else 0
-    second_terms = prod(second) if summed - summed_first else 0
-    return 2 * (first_terms + second_terms)
-
-
 def _convolution(outputs: Tensor, inputs: Tensor, weight: Tensor, transposed: bool) -> int:
     """Each output value takes one filter. If transposed, each input value gives one."""
     return 2 * (inputs if transposed else outputs).numel() * prod(weight.shape[1:])
@@ -269,7 +253,6 @@ _FORMULAS: dict[str, Callable[..., int | None]] = {
     **dict.fromkeys([private.GROUPED_MM, "transformers.grouped_mm_fallback"], _grouped),
     "transformers.grouped_mm_fallback_backward": lambda *a: 2 * _grouped(*a),
     private.SCALED_GROUPED_MM: _scaled_grouped,
-    private.TRILINEAR: _trilinear,
     "linalg_solve_triangular": lambda _, matrix, values: matrix.shape[-1] * values.numel(),
     "convolution_backward": _convolution_backward,
     **dict.fromkeys([f"quantized.{name}" for name in _PACKED_CONVOLUTIONS], _packed_convolution),

@@ -128,11 +128,9 @@ def test_integer_weights():
     assert flops(torch._weight_int8pack_mm, torch.ones(4, 32), weight, torch.ones(8)) == 2 * 4 * 256
 
 
-def test_bilinear():
-    layer, left, right = nn.Bilinear(5, 6, 7), torch.randn(3, 5), torch.randn(3, 6)
-    with_weight, with_right = 2 * 3 * 7 * 5 * 6, 2 * 3 * 7 * 6
-    assert flops(layer, left, right) == with_weight + with_right
-    assert flops(train, layer, left, right) == 2 * with_weight + with_right
+def test_a_bilinear_layer_is_named_as_uncounted():
+    counted = flops(nn.Bilinear(5, 6, 7), torch.randn(3, 5), torch.randn(3, 6))
+    assert counted == "incomplete: no formula for _trilinear"
 
 
 def test_vectors_distances_and_complex_numbers():
