@@ -1,16 +1,18 @@
-"""Which imported files a worker takes for the user's own."""
+"""The user's files among a worker's imports, and the libraries loaded ahead of need."""
 
 import hashlib
 import importlib.util
 import os
 import sys
 import time
+from pathlib import Path
 from types import ModuleType
 
 import pytest
+from conftest import ONCE
 
 from mlbench.core.protocol import SourceFile
-from mlbench.worker.imports import ImportLog
+from mlbench.worker.imports import ImportLog, preload_for_forks
 
 DIGEST = hashlib.sha256(b"x = 1").hexdigest()
 
@@ -78,3 +80,25 @@ def test_odd_modules_are_neither_woken_nor_listed(monkeypatch):
             patch.setitem(sys.modules, name, module)
         files = ImportLog().read("a.B").files
     assert not files.keys() & odd.keys()
+
+
+def test_a_package_that_starts_cuda_is_left_to_the_workers(tmp_path, monkeypatch):
+    """As transformers does for Qwen3.5: it looks for the package, and forgives a failed import."""
+    (tmp_path / "fla.py").write_text("raise SystemExit('this would have started CUDA')")
+    (tmp_path / "looks.py").write_text("import importlib.util as u\nfound = u.find_spec('fla')")
+    (tmp_path / "needs.py").write_text("try:\n    import fla\nexcept Exception:\n    fla = None")
+    monkeypatch.syspath_prepend(tmp_path)
+    preload_for_forks(["needs", "looks"])
+    assert sys.modules.pop("looks").found and not {"fla", "needs"} & sys.modules.keys()
+
+
+def test_a_timed_worker_starts_no_pool_of_compilers(run, here):
+    Path("pool.py").write_text(
+        "from torch._inductor import config\n"
+        "class Step:\n"
+        "    def step(self): pass\n"
+        "    def facts(self): return {'compilers': config.compile_threads}"
+    )
+    words = ["workload=custom", "workload._target_=pool.Step", *ONCE, "measure.warmup=0"]
+    [result] = run(*words)
+    assert result.values["compilers"] == 1

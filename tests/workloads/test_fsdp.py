@@ -19,7 +19,7 @@ def Stack():
 
 
 def test_fsdp_holds_a_share_of_the_weights_their_gradients_and_the_state(run):
-    target = ["workload=custom", "workload._target_=test_parallel_memory.Stack"]
+    target = ["workload=custom", "workload._target_=test_fsdp.Stack"]
     results = run(*target, *ONCE, "device.count=1,2", "parallel=ddp,fsdp")
     alone, ddp, fsdp = (result.values for result in results)
     assert [row["params"] for row in (alone, ddp, fsdp)] == [LAYERS * WIDTH**2] * 3
