@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from mlbench.core.errors import UserError
+from mlbench.core.releases import require_for_import
 
 
 def locate(target: str, key: str) -> Any:
@@ -22,6 +23,7 @@ def locate(target: str, key: str) -> Any:
             f"{key}={target}: there is no module {top!r} in {os.getcwd()} or among the installed "
             "packages. Run mlbench from the folder that holds it, or correct the name."
         )
+    require_for_import(target)
     owner: Any = importlib.import_module(top)
     for part in parts:
         if hasattr(owner, part):
