@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=10_000)
     args = parser.parse_args()
 
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
     data = TensorDataset(torch.randn(4096, args.width), torch.randint(10, (4096,)))
     loader = DataLoader(data, args.batch_size, shuffle=True, num_workers=args.workers)
     model = nn.Sequential(nn.Linear(args.width, args.width), nn.ReLU(), nn.Linear(args.width, 10))

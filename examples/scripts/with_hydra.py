@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 @hydra.main(config_path=".", config_name="with_hydra", version_base="1.3")
 def main(config: DictConfig) -> None:
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
     width = config.width
     data = TensorDataset(torch.randn(4096, width), torch.randint(10, (4096,)))
     loader = DataLoader(data, config.batch_size, shuffle=True)

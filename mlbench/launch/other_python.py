@@ -17,7 +17,7 @@ import mlbench
 from mlbench.core.errors import UserError
 from mlbench.core.interpreter import python_command
 
-_OLDEST_PYTHON, _OLDEST_TORCH = (3, 11), (2, 11)
+_OLDEST_PYTHON, _OLDEST_TORCH = (3, 11), (2, 6)
 _ANSWER_S = 120
 _INSTALLED = {"site-packages", "dist-packages"}
 _MARK = "mlbench:"  # an environment may print as it starts

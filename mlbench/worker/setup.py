@@ -90,6 +90,9 @@ def _use_cache(cache: str) -> None:
 def tf32_in_use() -> dict[str, bool]:
     """Where TF32 is on now. The workload may have changed what `configure` set."""
     cudnn: Any = torch.backends.cudnn
+    if not hasattr(cudnn, "conv"):  # before torch 2.9, which has only the old flags
+        matmul = torch.backends.cuda.matmul.allow_tf32
+        return {"matmul": matmul, "conv": cudnn.allow_tf32, "rnn": cudnn.allow_tf32}
     return {
         "matmul": torch.backends.cuda.matmul.fp32_precision == "tf32",
         "conv": cudnn.conv.fp32_precision == "tf32",
