@@ -7,25 +7,26 @@ from importlib import metadata
 
 from mlbench.core.errors import UserError
 
-_TRANSFORMERS = ("transformers", (5, 17))
-# By module or package: what it needs, and the oldest release that will do.
+_TRANSFORMERS, _MSGSPEC = ("transformers", (5, 17)), ("msgspec", (0, 23))
+# By module: each package, and its oldest release that will do. Only `env.python` can lack msgspec.
 _NEEDS = {
-    "mlbench.models": _TRANSFORMERS,
-    "mlbench.optim.muon": ("torch", (2, 9)),
-    "mlbench.workloads.bptt": _TRANSFORMERS,
-    "mlbench.workloads.lm_generate": _TRANSFORMERS,
-    "mlbench.workloads.lm_train": _TRANSFORMERS,
-    "mlbench.workloads.optimizers": _TRANSFORMERS,
-    "mlbench.workloads.vla_infer": _TRANSFORMERS,
-    "mlbench.workloads.vla_train": _TRANSFORMERS,
+    "mlbench.models": [_TRANSFORMERS],
+    "mlbench.optim.muon": [("torch", (2, 9))],
+    "mlbench.workloads.bptt": [_TRANSFORMERS, _MSGSPEC],
+    "mlbench.workloads.lm_generate": [_TRANSFORMERS],
+    "mlbench.workloads.lm_train": [_TRANSFORMERS],
+    "mlbench.workloads.optimizers": [_TRANSFORMERS],
+    "mlbench.workloads.vla_infer": [_TRANSFORMERS, _MSGSPEC],
+    "mlbench.workloads.vla_train": [_TRANSFORMERS],
 }
 
 
 def require_for_import(name: str) -> None:
     """Call it before importing `name`, which an old release would end with an ImportError."""
-    for module, (package, oldest) in _NEEDS.items():
+    for module, needs in _NEEDS.items():
         if f"{name}.".startswith(f"{module}."):
-            require(name, package, oldest)
+            for package, oldest in needs:
+                require(name, package, oldest)
 
 
 def require(asked_for: str, package: str, oldest: tuple[int, int]) -> None:

@@ -1,28 +1,37 @@
 """Graph reachability questions: read from a file or generated, then laid out as Coconut's rows."""
 
-import json
+import codecs
 import random
-import re
-import reprlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Annotated
 
+import msgspec
 import torch
 from torch import Tensor
 
 from mlbench.core.errors import UserError
+from mlbench.data.files import json_bytes
 
-MAX_FILE_BYTES = 2**30  # 100,000 ProsQA graphs take 180 MB
-MAX_GRAPH_CHARS = 2**20
 MAX_NODE = 2**16 - 1  # every number up to the largest costs a row of the embedding
 
-_FIELDS = ("edges", "root", "target", "neg_target")
-_SHAPE = "A graph file is one JSON array of objects with edges, root, target and neg_target."
-_PUNCTUATION = re.compile(r"\s*(\S?)\s*")
+_SHAPE = (
+    "A graph file is one JSON array, in UTF-8, of objects with edges, root, target and neg_target. "
+    f"Edges are [source, destination] pairs, and nodes are integers from 0 to {MAX_NODE}."
+)
+
+_Node = Annotated[int, msgspec.Meta(ge=0, le=MAX_NODE)]
+
+
+class _StoredGraph(msgspec.Struct):
+    edges: Annotated[list[tuple[_Node, _Node]], msgspec.Meta(min_length=1)]
+    root: _Node
+    target: _Node
+    neg_target: _Node
+    neighbor_k: dict[str, list[_Node]] | None = None
 
 
 @dataclass(frozen=True)
@@ -87,119 +96,49 @@ def star(length: int, rng: random.Random) -> Graph:
 
 
 def read_graphs(path: Path) -> Iterator[Graph]:
-    """The file's graphs in order. Only as much is read as the caller takes."""
+    """The file's graphs in order. Only those that the caller takes are built and checked."""
+    if not path.is_file():
+        problem = "is not a file" if path.exists() else "does not exist"
+        raise UserError(
+            f"{path} {problem}. Give the path of a graph file, or none for star graphs."
+        )
+    content = json_bytes(path).removeprefix(codecs.BOM_UTF8)
     try:
-        if not path.is_file():
-            problem = "is not a file" if path.exists() else "does not exist"
-            raise UserError(f"{problem}. Give the path of a graph file, or none for star graphs.")
-        if (size := path.stat().st_size) > MAX_FILE_BYTES:
-            raise UserError(
-                f"has {size:,} bytes, over the limit of {MAX_FILE_BYTES / 2**30:g} GiB. "
-                "Only the first batch is used, so save fewer graphs."
-            )
-        with path.open(encoding="utf-8-sig") as file:
-            for number, record in enumerate(_array_items(file), start=1):
-                try:
-                    yield _graph(record)
-                except UserError as error:
-                    raise UserError(f"has a fault in graph {number}: {error}") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as plain JSON in UTF-8.") from None
-    except UserError as error:
-        raise UserError(f"{path} {error}") from None
-
-
-def _array_items(file: TextIO) -> Iterator[Any]:
-    """The items of a JSON array, holding only a few MiB of it at a time."""
-    decoder = json.JSONDecoder()
-    text, at, lines_dropped, expected = "", 0, 0, "["
-    while True:
-        if len(text) - at < MAX_GRAPH_CHARS and (more := file.read(2 * MAX_GRAPH_CHARS)):
-            lines_dropped += text.count("\n", 0, at)
-            text, at = text[at:] + more, 0
-        match = _PUNCTUATION.match(text, at)
-        assert match  # the pattern also matches nothing
-        mark, at = match[1], match.end()
+        items = msgspec.json.decode(content, type=list[msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UserError(f"Cannot read {path} ({error}). {_SHAPE}") from None
+    for number, item in enumerate(items, start=1):
         try:
-            if expected == "[" and mark != "[":
-                if text.startswith("version https://git-lfs"):
-                    raise UserError("is a Git LFS pointer, not the data. Run `git lfs pull` there.")
-                found = f"starts with {mark!r}" if mark else "is empty"
-                raise UserError(f"{found}. {_SHAPE}")
-            if mark == "[" == expected and text.startswith("]", at):
-                expected = ","
-                continue
-            if mark == "]":
-                if at < len(text):
-                    raise json.JSONDecodeError("Text after the array's end", text, at)
-                return
-            if mark != expected:
-                problem = "Expecting ',' or ']'" if mark else "The array is cut short"
-                raise json.JSONDecodeError(problem, text, match.start(1))
-            item, at = decoder.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            line = lines_dropped + error.lineno
-            ran_out = error.pos > len(text) - 8 or error.msg.startswith("Unterminated")
-            if ran_out and file.read(1):
-                raise UserError(
-                    f"has a graph of over {MAX_GRAPH_CHARS:,} characters at line {line}. Remove it."
-                ) from None
-            problem = error.msg.removesuffix(" at").removesuffix(" starting")
-            raise UserError(f"is not valid JSON at line {line}: {problem}. {_SHAPE}") from None
-        except UserError:
-            raise
-        except (RecursionError, ValueError):
-            raise UserError(f"has nesting or a number too large to read. {_SHAPE}") from None
-        expected = ","
-        yield item
+            yield _graph(item)
+        except UserError as error:
+            raise UserError(f"{path} has a fault in graph {number}: {error}") from None
 
 
-def _graph(record: Any) -> Graph:
-    if not isinstance(record, dict):
-        raise UserError(f"it is {reprlib.repr(record)}, not an object. {_SHAPE}")
-    if missing := [field for field in _FIELDS if field not in record]:
-        raise UserError(f"it has no {' and no '.join(missing)}. {_SHAPE}")
-    edges, root, target, neg_target = (record[field] for field in _FIELDS)
-    for edge in edges if isinstance(edges, list) and edges else [edges]:
-        if not isinstance(edge, list) or len(edge) != 2:
-            raise UserError(
-                f"edges has {reprlib.repr(edge)}. Give a list of [source, destination] pairs."
-            )
-    _check_nodes("edges", chain.from_iterable(edges))
-    for field in _FIELDS[1:]:
-        _check_nodes(field, [record[field]])
-    if record.get("neighbor_k") in (None, {}):
-        return Graph(edges, root, target, neg_target, _derive_hops(edges, root, target), True)
-    return Graph(edges, root, target, neg_target, _listed_hops(record["neighbor_k"]))
+def _graph(item: msgspec.Raw) -> Graph:
+    try:
+        stored = msgspec.json.decode(item, type=_StoredGraph)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"{error}. {_SHAPE}") from None
+    edges, root, target = stored.edges, stored.root, stored.target
+    if stored.neighbor_k:
+        return Graph(edges, root, target, stored.neg_target, _listed_hops(stored.neighbor_k))
+    return Graph(edges, root, target, stored.neg_target, _derive_hops(edges, root, target), True)
 
 
-def _check_nodes(field: str, nodes: Iterable[Any]) -> None:
-    for node in nodes:
-        if type(node) is not int or not 0 <= node <= MAX_NODE:
-            raise UserError(
-                f"{field} has the node {reprlib.repr(node)}. "
-                f"Number the nodes with integers from 0 to {MAX_NODE}."
-            )
-
-
-def _listed_hops(neighbor_k: Any) -> list[int]:
+def _listed_hops(neighbor_k: dict[str, list[int]]) -> list[int]:
     """The first node of each hop from 1."""
-    fix = 'Map "1", "2", ... to lists of nodes, or leave neighbor_k out.'
-    if not isinstance(neighbor_k, dict):
-        raise UserError(f"neighbor_k is {reprlib.repr(neighbor_k)}. {fix}")
     hops = []
     for hop in range(1, max(1, len(neighbor_k.keys() - {"0"})) + 1):
-        nodes = neighbor_k.get(str(hop))
-        if not isinstance(nodes, list) or not nodes:
-            raise UserError(f"neighbor_k has no list of nodes for hop {hop}. {fix}")
-        _check_nodes("neighbor_k", nodes)
+        if not (nodes := neighbor_k.get(str(hop))):
+            raise UserError(
+                f"neighbor_k has no list of nodes for hop {hop}. "
+                'Map "1", "2", ... to lists of nodes, or leave neighbor_k out.'
+            )
         hops.append(nodes[0])
     return hops
 
 
-def _derive_hops(edges: list[list[int]], root: int, target: int) -> list[int]:
+def _derive_hops(edges: list[tuple[int, int]], root: int, target: int) -> list[int]:
     """For each hop, the lowest node at that distance on a shortest path to the target."""
     children = defaultdict(set)
     for source, destination in edges:

@@ -21,8 +21,7 @@ from transformers import (
 
 from mlbench.core.errors import UserError
 from mlbench.models.hf_settings import check_sizes, configured
-from mlbench.models.hf_source import Source, find, stored_values
-from mlbench.models.hf_weights import check_weights, load
+from mlbench.models.hf_source import Source, check_weights, find, load_pretrained, stored_values
 
 
 class Origin(NamedTuple):
@@ -51,7 +50,7 @@ def causal_lm(
     source = _source(name, commit or revision, subfolder)
     config = _causal_lm_config(source, pretrained, trust_remote_code, **config_values)
     if source and pretrained:
-        model = load(source, config, trust_remote_code)
+        model = _pretrained(source, config, trust_remote_code)
     else:
         options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
         code = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
@@ -103,6 +102,18 @@ def config_of(model: Mapping[str, Any]) -> PreTrainedConfig | None:
     if model.get("_target_") == f"{__name__}.minimind":
         return _minimind_config(**values)
     return None
+
+
+def _pretrained(source: Source, config: PreTrainedConfig, trusted: bool) -> PreTrainedModel:
+    check_weights(source)
+    options = {"config": config, "trust_remote_code": trusted, **source.hub_options}
+    model, unfilled = load_pretrained(AutoModelForCausalLM, source.name, source.location, **options)
+    if unfilled:
+        raise UserError(
+            f"{source.name} has no weights that fit {len(unfilled)} tensors, such as "
+            f"{unfilled[0]}. Keep the checkpoint's own sizes, or use model.pretrained=false."
+        )
+    return model
 
 
 def _source(name: Any, revision: Any, subfolder: Any) -> Source | None:

@@ -11,6 +11,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from mlbench.core.errors import UserError
+from mlbench.models.hf_source import one_line
 
 _SIZES = (
     "hidden_size",
@@ -49,8 +50,7 @@ def _build(config_class: Any, values: dict[str, Any]) -> PreTrainedConfig:
     try:
         return config_class(**copy.deepcopy(values))  # some classes edit a nested dict
     except Exception as error:  # the hub's validation errors share no narrower base
-        problem = " ".join(str(error).split())
-        raise UserError(f"The model's config is not valid: {problem}") from error
+        raise UserError(f"The model's config is not valid: {one_line(error)}") from error
 
 
 def _overlay(

@@ -1,23 +1,34 @@
-"""Where a model's name leads: a directory, a config file, the hub's cache or the hub."""
+"""A model's config and weights: in a directory, in the hub's cache or on the hub."""
 
+import functools
+import itertools
+import shlex
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub as hub
+import transformers
 from huggingface_hub import errors
+from safetensors import SafetensorError, safe_open
 
 from mlbench.core.errors import UserError
-from mlbench.data.shallow_json import parse_json
-from mlbench.data.unusable_files import why_unusable
+from mlbench.data.files import read_json, why_unusable
 
 CONFIG = "config.json"
 HUB_TIMEOUT_S = 15
 
-_GET_ACCESS = (
-    "Accept the model's terms on the Hugging Face hub, then run `hf auth login` with a token that "
-    "may read gated repositories."
+_LOG_IN = "A gated or private model needs `hf auth login`, and its terms accepted on the hub."
+SAFETENSORS = "model.safetensors"
+# In the order in which transformers looks for them.
+WEIGHT_FILES = (
+    SAFETENSORS,
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
+_PICKLE_START = b"\x80"  # torch.save wrote a bare pickle before it wrote zip files
 
 
 @dataclass(frozen=True)
@@ -51,7 +62,10 @@ def find(name: str, revision: Any = None, subfolder: Any = None) -> Source:
         )
     path = Path(name).expanduser()
     if not path.exists():
-        cached = _from_hub(name, revision, PurePosixPath(folder, CONFIG).as_posix())
+        if name.endswith(".json"):
+            raise UserError(f"There is no file or directory {name!r}. Check model.name.")
+        advice = f"Check model.name, model.revision, model.subfolder and the network. {_LOG_IN}"
+        cached = from_hub(name, PurePosixPath(folder, CONFIG).as_posix(), revision, advice)
         snapshot = cached.parents[len(PurePosixPath(folder).parts)]
         return Source(name, cached, snapshot.name, folder)
     if revision is not None:
@@ -81,47 +95,32 @@ def read_config(name: str) -> dict[str, Any]:
 def stored_values(source: Source) -> dict[str, Any]:
     """The values in the model's config file."""
     path = source.config_file
-    try:
-        values = parse_json(path.read_bytes(), object_hook=_special_float)
-    except OSError as error:
-        raise UserError(
-            f"Cannot read {path}: {error.strerror}. Point model.name at a model's {CONFIG}."
-        ) from error
-    except ValueError as error:
-        problem = (
-            why_unusable(path) or f"{path} is not valid JSON: {error}. Fix it, or name another"
-        )
-        raise UserError(f"{problem}.") from error
-    if not isinstance(values, dict) or "model_type" not in values:
+    if not path.exists():
+        raise UserError(f"There is no {path}. Point model.name at a model's {CONFIG}.")
+    values = read_json(path, object_hook=_special_float)
+    if "model_type" not in values:
         raise UserError(f"{path} has no model_type. Point model.name at a model's {CONFIG}.")
     return values
 
 
-def require_access(source: Source, file: str) -> None:
-    """Before a download: with no network or no access, transformers says there are no weights."""
-    name = source.name
+def from_hub(name: str, file: str, revision: str | None, advice: str) -> Path:
+    """The file in the hub's cache, downloaded if it is not there yet."""
     try:
-        _ask_once(name, source.commit, PurePosixPath(source.subfolder, file).as_posix())
-    except errors.HfHubHTTPError as error:
-        if _is_gated(error):
-            raise UserError(
-                f"The weights of {name} are gated. {_GET_ACCESS} "
-                "model.pretrained=false needs only the config."
-            ) from error
-        # Otherwise the weights may be in another file, and the download will tell.
+        cached = hub.try_to_load_from_cache(name, file, revision=revision)
+        if isinstance(cached, str):
+            return Path(cached)
+        _ask_once(name, revision, file)
+        return Path(hub.hf_hub_download(name, file, revision=revision))
     except Exception as error:  # the transport's errors differ between hub versions
         raise UserError(
-            f"The weights of {name} are not cached, and {_unreachable(error)}. "
-            "Connect once, or use model.pretrained=false."
+            f"There is no file or directory {name!r}, its {file} is not cached, and the Hugging "
+            f"Face hub did not give it: {one_line(error)}\n{advice}"
         ) from error
 
 
-def too_deep(name: str) -> UserError:
-    """For a RecursionError in transformers, which reads the files beside the weights itself."""
-    return UserError(
-        f"A JSON file of {name} is nested too deeply to read. Fetch the model again, or use "
-        "model.pretrained=false, which needs only the config."
-    )
+def one_line(error: Exception) -> str:
+    """A library's own message, to be passed on."""
+    return " ".join(str(error).split())
 
 
 def _special_float(value: dict[str, Any]) -> Any:
@@ -139,54 +138,104 @@ def _subfolder(value: Any) -> str:
     return "/".join(path.parts)
 
 
-def _from_hub(name: str, revision: str | None, file: str) -> Path:
-    no_path = f"There is no file or directory {name!r}"
-    if name.endswith(".json"):
-        raise UserError(f"{no_path}. Check model.name.")
-    try:
-        cached = hub.try_to_load_from_cache(name, file, revision=revision)
-        if isinstance(cached, str):
-            return Path(cached)
-        _ask_once(name, revision, file)
-        return Path(hub.hf_hub_download(name, file, revision=revision))
-    except errors.HFValidationError as error:
-        raise UserError(f"{no_path}, and it is not a hub name. Check model.name.") from error
-    except errors.RevisionNotFoundError as error:
-        raise UserError(
-            f"{name} has no branch, tag or commit {revision or 'main'!r}. Check model.revision."
-        ) from error
-    except errors.HfHubHTTPError as error:
-        if _is_gated(error):
-            raise UserError(f"{name} is gated. {_GET_ACCESS}") from error
-        status = error.response.status_code
-        if status in (401, 403, 404):
-            keys = ["model.name"]
-            keys += ["model.revision"] if revision else []
-            keys += ["model.subfolder"] if file != CONFIG else []
-            raise UserError(
-                f"{no_path}, and the Hugging Face hub offers no {file} under that name (HTTP "
-                f"{status}). Check {' and '.join(keys)}, or run `hf auth login` for a private "
-                "model."
-            ) from error
-        raise UserError(f"The hub answered HTTP {status} for {name}. Try again later.") from error
-    except Exception as error:  # the transport's errors differ between hub versions
-        wanted = f"{name} at {revision}" if revision else name
-        raise UserError(
-            f"{wanted} is not cached, and {_unreachable(error)}. "
-            f"Connect once, or point model.name at a local directory or {CONFIG}."
-        ) from error
-
-
 def _ask_once(name: str, revision: str | None, file: str) -> None:
     """One request with no retries: without a network, a download would back off for long."""
     hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=revision), timeout=HUB_TIMEOUT_S)
 
 
-def _is_gated(error: errors.HfHubHTTPError) -> bool:
-    # A token that may not read gated repositories gets a plain 403, whose text says so.
-    return isinstance(error, errors.GatedRepoError) or "gated repo" in str(error.server_message)
+def check_weights(source: Source) -> None:
+    """Refuse weights that are damaged or out of reach. No tensor is read or downloaded."""
+    files = _weight_files(source)
+    for path in files:
+        if path.exists() or not source.commit:
+            _check_file(source, path)
+    if source.commit and not (files and all(path.exists() for path in files)):
+        _require_access(source)
 
 
-def _unreachable(error: Exception) -> str:
-    cause = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else error
-    return f"the Hugging Face hub cannot be reached ({cause})"
+def load_pretrained(
+    model_class: Any, name: str, location: str, **options: Any
+) -> tuple[Any, list[str]]:
+    """The model in its stored dtype, and the tensors that transformers left random in silence."""
+    load = functools.partial(
+        model_class.from_pretrained,
+        location,
+        dtype="auto",
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        **options,
+    )
+    transformers.logging.disable_progress_bar()
+    try:
+        try:
+            model, report = load(local_files_only=True)  # only the first worker asks the hub
+        except OSError:
+            model, report = load()
+    except (OSError, SafetensorError, RecursionError) as error:
+        raise UserError(
+            f"Cannot load the weights of {name}: {one_line(error)}\n"
+            "Fetch them again, or use model.pretrained=false, which needs only the config."
+        ) from error
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        tensor.data = tensor.data.clone()  # off the file's mapping, so that memory is counted
+    return model, sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+
+
+def _require_access(source: Source) -> None:
+    """Before a download: with no network or no access, transformers says there are no weights."""
+    try:
+        _ask_once(
+            source.name, source.commit, PurePosixPath(source.subfolder, SAFETENSORS).as_posix()
+        )
+    except errors.EntryNotFoundError:
+        pass  # the weights may be in another file, and the download will tell
+    except Exception as error:  # the transport's errors differ between hub versions
+        raise UserError(
+            f"The weights of {source.name} are not cached, and the Hugging Face hub did not give "
+            f"them: {one_line(error)}\n{_LOG_IN} model.pretrained=false needs only the config."
+        ) from error
+
+
+def _weight_files(source: Source) -> list[Path]:
+    """The one file, or the shards that an index lists. Empty if the folder has neither."""
+    folder = source.config_file.parent
+    path = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    if path is None:
+        return []
+    if path.suffix != ".json":
+        return [path]
+    _require_usable(path)
+    try:
+        shards = set(read_json(path)["weight_map"].values())
+        return sorted(folder / shard for shard in shards)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise _damaged(source, path, "it does not list the shards") from None
+
+
+def _check_file(source: Source, path: Path) -> None:
+    _require_usable(path)
+    if path.suffix == ".safetensors":
+        try:
+            with safe_open(path, "pt"):  # it compares the header with the file's length
+                return
+        except SafetensorError as error:
+            raise _damaged(source, path, str(error)) from None
+    with path.open("rb") as file:
+        if file.read(1) != _PICKLE_START and not zipfile.is_zipfile(file):
+            raise _damaged(source, path, "it is not a whole zip file")
+
+
+def _require_usable(path: Path) -> None:
+    if problem := why_unusable(path):
+        raise UserError(f"{problem}, or use model.pretrained=false.")
+
+
+def _damaged(source: Source, path: Path, cause: str) -> UserError:
+    fix = "Copy or download it again"
+    if source.commit:
+        file = PurePosixPath(source.subfolder, path.name).as_posix()
+        words = ["hf", "download", source.name, file, "--revision", source.commit]
+        fix = f"Run `{shlex.join(words)} --force-download`"
+    return UserError(
+        f"{path} is truncated or damaged ({cause}). {fix}, or use model.pretrained=false."
+    )

@@ -11,7 +11,7 @@ from places import FIXTURES, SHARED
 from safetensors.torch import load_file
 
 from mlbench.core.errors import UserError
-from mlbench.data import graphs as reader
+from mlbench.data import files
 from mlbench.data.graphs import Graph, Vocabulary, make_batch, read_graphs, star
 
 TINY = FIXTURES / "coconut_tiny"
@@ -102,9 +102,7 @@ def test_any_layout_gives_the_same_graphs(
     text = json.dumps(records, indent=indent, ensure_ascii=False)
     gap = " " * margin
     text = f"{gap}[{gap}{text[1:-1]}{gap}]{gap}\n".replace("\n", newline)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "MAX_GRAPH_CHARS", 1000)  # so that graphs straddle the reads
-        assert read(text.encode(encoding)) == GRAPHS * copies
+    assert read(text.encode(encoding)) == GRAPHS * copies
 
 
 @quick
@@ -117,27 +115,28 @@ def test_a_damaged_file_is_refused_or_read_as_json_reads_it(read, at, new):
     except UserError as error:
         assert "graphs.json" in str(error)
     else:
-        assert [g.edges for g in graphs] == [record["edges"] for record in json.loads(text)]
+        edges = [list(map(list, graph.edges)) for graph in graphs]
+        assert edges == [record["edges"] for record in json.loads(text)]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "is empty"),
-        (f"{ONE}\n{ONE}", "starts with '{'.*one JSON array"),
-        (f"[{ONE},\n{ONE}", "line 2: The array is cut short"),
-        (f"[{ONE},\n\n]", "line 3"),
-        (f"[{ONE}][{ONE}]", "after the array's end"),
-        ("[" * 100_000, "nesting"),
-        (f"[{ONE}]".encode("utf-16"), "not UTF-8"),
+        ("", "truncated.*one JSON array"),
+        (f"{ONE}\n{ONE}", "got `object`.*one JSON array"),
+        (f"[{ONE},\n{ONE}", "truncated"),
+        (f"[{ONE},\n\n]", r"trailing comma.*byte \d+"),
+        (f"[{ONE}][{ONE}]", "trailing characters"),
+        ("[" * 100_000, "recursion"),
+        (f"[{ONE}]".encode("utf-16"), "in UTF-8"),
         ("version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        ([RECORDS[0], 7], "graph 2: it is 7"),
-        ([{"edges": [[0, 1]], "root": 0}], "no target and no neg_target"),
-        ([RECORDS[0] | {"edges": []}], r"edges has \[\]"),
-        ([RECORDS[0] | {"edges": [[1, 2, 3]]}], r"edges has \[1, 2, 3\]"),
-        ([RECORDS[0] | {"edges": [["a", 2]]}], "edges has the node 'a'"),
-        ([RECORDS[0] | {"root": -1}], "root has the node -1"),
-        ([RECORDS[0] | {"target": 10**9}], "from 0 to 65535"),
+        ([RECORDS[0], 7], "graph 2: Expected `object`, got `int`"),
+        ([{"edges": [[0, 1]], "root": 0}], "missing required field `target`"),
+        ([RECORDS[0] | {"edges": []}], r"length >= 1 - at `\$.edges`"),
+        ([RECORDS[0] | {"edges": [[1, 2, 3]]}], r"length 2.*edges\[0\].*pairs"),
+        ([RECORDS[0] | {"edges": [["a", 2]]}], r"got `str`.*edges\[0\]\[0\]"),
+        ([RECORDS[0] | {"root": -1}], r">= 0 - at `\$.root`"),
+        ([RECORDS[0] | {"target": 10**9}], r"\$.target.*from 0 to 65535"),
         ([RECORDS[0] | {"neighbor_k": {"1": [2], "3": [4]}}], "for hop 2"),
         ([RECORDS[0] | {"neighbor_k": None, "target": 30}], "no path leads from root 4"),
     ],
@@ -153,13 +152,11 @@ def test_limits(read, tmp_path, monkeypatch):
         next(read_graphs(tmp_path / "absent.json"))
     with pytest.raises(UserError, match="is not a file"):
         next(read_graphs(tmp_path))
-    with pytest.raises(UserError, match="a graph of over 1,048,576 characters"):
-        read([RECORDS[0] | {"question": "x" * 2**22}])
-    monkeypatch.setattr(reader, "MAX_FILE_BYTES", 100)
+    monkeypatch.setattr(files, "MAX_JSON_BYTES", 100)
     with pytest.raises(UserError, match="has 101 bytes, over the limit"):
         read("?" * 101)
 
 
-def test_a_batch_is_read_without_the_rest_of_the_file(tmp_path):
-    (path := tmp_path / "graphs.json").write_text(f"[{ONE}, not json")
+def test_a_batch_is_read_without_building_the_other_graphs(tmp_path):
+    (path := tmp_path / "graphs.json").write_text(f'[{ONE}, "no graph"]')
     assert next(read_graphs(path)) == GRAPHS[0]

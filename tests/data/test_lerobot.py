@@ -400,9 +400,10 @@ def test_out_of_range(name, episode, frame, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"codebase_version": "v1.6"}, "format v1.6"),
+        ({"codebase_version": "v1.6"}, "codebase_version 'v1.6'. Convert"),
         ({"fps": None}, "fps"),
-        ({"chunks_size": "1000"}, "chunks_size.*JSON number"),
+        ({"chunks_size": "1000"}, "info.json.*got `str`.*chunks_size.*Correct it"),
+        ({"video_path": None}, "no video_path"),
         ({"features": {"action": {}}}, "no feature observation.state"),
         ({"data_path": "{unknown}"}, "data_path"),
         ({"video_path": "elsewhere/{video_key}.mp4"}, "no video files"),

@@ -153,7 +153,7 @@ def test_pretrained_loads_the_stored_weights_and_random_does_not(tmp_path):
 
 
 def test_pretrained_without_weights_says_how_to_do_without(tmp_path):
-    with pytest.raises(UserError, match=r"Cannot load the weights.*pretrained=false"):
+    with pytest.raises(UserError, match=r"Cannot load the weights.*\n.*pretrained=false"):
         causal_lm(write_config(tmp_path), pretrained=True)
 
 
@@ -183,10 +183,10 @@ def test_hub_model_needs_only_its_config_and_the_network_only_once(fake_hub):
 @pytest.mark.parametrize(
     ("status", "code", "message"),
     [
-        (401, "RepoNotFound", r"no file or directory 'acme/other'.*Check model\.name"),
-        (404, "EntryNotFound", r"offers no config\.json"),
-        (403, "GatedRepo", "is gated"),
-        (400, "Other", "HTTP 400"),
+        (401, "RepoNotFound", r"no file or directory 'acme/other'.*\nCheck model\.name"),
+        (404, "EntryNotFound", r"config\.json is not cached.*Entry Not Found"),
+        (403, "GatedRepo", r"gated repo.*\n.*hf auth login"),
+        (400, "Other", "Bad request"),
     ],
 )
 def test_unknown_or_closed_hub_model_is_explained(fake_hub, status, code, message):
@@ -197,14 +197,14 @@ def test_unknown_or_closed_hub_model_is_explained(fake_hub, status, code, messag
 
 def test_no_network_is_said_after_one_try(fake_hub):
     fake_hub.reachable = False
-    with pytest.raises(UserError, match=r"not cached.*cannot be reached.*local directory"):
+    with pytest.raises(UserError, match=r"not cached.*Network is unreachable\n.*the network"):
         preflighted(*HF, "model.name=acme/tiny")
     assert fake_hub.requests == 1
 
 
 def test_offline_mode_is_named_as_the_cause(fake_hub, monkeypatch):
     monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(UserError, match="HF_HUB_OFFLINE is set"):
+    with pytest.raises(UserError, match=r"offline mode.*HF_HUB_OFFLINE"):
         preflighted(*HF, "model.name=acme/tiny")
     assert fake_hub.requests == 0
 
@@ -219,7 +219,7 @@ def test_absent_path_is_not_looked_for_on_the_hub(fake_hub, name):
 def test_no_network_for_the_weights_of_a_cached_config_is_said_after_one_try(fake_hub):
     causal_lm("acme/tiny")
     fake_hub.reachable, fake_hub.requests = False, 0
-    with pytest.raises(UserError, match=r"cannot be reached.*pretrained=false"):
+    with pytest.raises(UserError, match=r"Network is unreachable\n.*pretrained=false"):
         causal_lm("acme/tiny", pretrained=True)
     assert fake_hub.requests == 1
 
@@ -243,7 +243,7 @@ def test_subfolder_of_a_directory(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("model.name=acme/tiny model.revision=v9", "no branch, tag or commit 'v9'"),
+        ("model.name=acme/tiny model.revision=v9", r"Revision Not Found.*v9.*\n.*model\.revision"),
         ("model.name=acme/tiny model.revision=1.10", "in quotes"),
         ("model.name=acme/tiny model.subfolder=../other", "a folder inside the model"),
         ("model.name=acme/tiny +model.commit=abc", r"with model\.revision"),
@@ -268,7 +268,7 @@ def test_bad_revision_or_subfolder_is_refused(fake_hub, tmp_path, overrides, mes
 def test_gated_weights_beside_an_open_config(fake_hub, status, headers):
     fake_hub.refusal = status, headers
     assert count(built(*HF, "model.name=acme/tiny").model) == LLAMA_PARAMS
-    with pytest.raises(UserError, match=r"weights of acme/tiny are gated.*hf auth login"):
+    with pytest.raises(UserError, match=r"weights of acme/tiny.*gated repo.*\n.*hf auth login"):
         preflighted(*HF, "model.name=acme/tiny", "model.pretrained=true")
 
 

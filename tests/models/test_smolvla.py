@@ -23,9 +23,9 @@ from smolvla_files import (
 
 from mlbench.core.errors import UserError
 from mlbench.models.smolvla import SmolVLA, build, build_tiny
-from mlbench.models.smolvla.normalizer import find_normalizer
 from mlbench.models.smolvla.policy import empty_network
 from mlbench.models.smolvla.presets import FULL
+from mlbench.models.smolvla.processors import find_normalizer
 from mlbench.models.smolvla.source import open_source
 
 STATE, CAMERA = "observation.state", "observation.images.camera2"
@@ -206,7 +206,7 @@ SPOILED = {
     "type 'act'": lambda f: configure(f, type="act"),
     "adapt_to_pi_aloha": lambda f: configure(f, adapt_to_pi_aloha=True),
     "num_expert_layers 2": lambda f: configure(f, num_expert_layers=2),
-    "chunk_size is '50'": lambda f: configure(f, chunk_size="50"),
+    "config.json.*got `str`.*chunk_size.*Correct it": lambda f: configure(f, chunk_size="50"),
     r"has the shape \(48,\), not \(32,\)": lambda f: configure(f, expert_width_multiplier=0.5),
     "unknown tensor": lambda f: configure(f, num_vlm_layers=2),
 }
@@ -281,7 +281,7 @@ def test_a_hub_backbone_comes_from_the_cache_or_gets_a_message(new, tmp_path, mo
     monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
     configure(new, vlm_model_name=BACKBONE)
     configure_step(new, TOKENIZER_STEP, tokenizer_name=BACKBONE)
-    with pytest.raises(UserError, match=r"is not cached.*offline.*model\.vlm"):
+    with pytest.raises(UserError, match=r"is not cached.*offline.*\nSet model\.vlm"):
         SmolVLA.from_pretrained(new)
     cached, commit = tmp_path / "hub" / f"models--{BACKBONE.replace('/', '--')}", "0" * 40
     shutil.copytree(NEW / "vlm", cached / "snapshots" / commit)

@@ -220,7 +220,7 @@ def test_a_broken_checkpoint_is_refused(checkpoint):
     with pytest.raises(UserError, match="Cannot load the weights"):
         build(**values)
     file.unlink()
-    with pytest.raises(UserError, match=r"Cannot load the weights.*model\.pretrained=false"):
+    with pytest.raises(UserError, match=r"Cannot load the weights.*\n.*model\.pretrained=false"):
         build(**values)
 
 

@@ -9,11 +9,9 @@ import numpy as np
 import torch
 
 from mlbench.core.errors import UserError
-from mlbench.data.lerobot.alignment import find_clip, find_frame
-from mlbench.data.lerobot.files import reading
 from mlbench.data.lerobot.metadata import Metadata
-from mlbench.data.lerobot.rows import Rows, read_rows
-from mlbench.data.lerobot.video import Video, decode_image
+from mlbench.data.lerobot.rows import Rows, read_rows, reading
+from mlbench.data.lerobot.video import Video, decode_image, find_clip, find_frame
 
 STATE = "observation.state"
 VALIDITY_LABEL = "valid"  # GR00T's writer lists this annotation among the tasks

@@ -1,23 +1,40 @@
 """The `meta` folder: features, path templates, episode lists and tasks."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlbench.core.errors import UserError
-from mlbench.data.lerobot.files import parquet, reading
-from mlbench.data.shallow_json import TooDeep, parse_json
+from mlbench.data.files import read_json
+from mlbench.data.lerobot.rows import parquet, reading
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
-NOT_JSON = "It is not valid JSON: repair it or copy it again"
-JSON_NAMES = {str: "string", int: "number", dict: "object"}
 
 Record = dict[str, Any]
+
+
+class _Info(msgspec.Struct):
+    fps: Annotated[float, msgspec.Meta(gt=0)]
+    features: dict[str, Record]
+    data_path: str
+    video_path: str | None = None
+    chunks_size: float | None = None
+
+
+class _Line(TypedDict, total=False):
+    """What is used of a line of v2.x's episodes.jsonl or tasks.jsonl."""
+
+    episode_index: int | float
+    tasks: Any
+    task_index: int | float
+    task: Any
 
 
 class Metadata:
@@ -30,33 +47,27 @@ class Metadata:
             raise UserError(f"The dataset {root} is not a folder. Give the path of a local copy")
         if not self.info_file.exists():
             raise UserError(f"{root} has no meta/info.json. Give the folder that holds meta/")
-        with reading(self.info_file, NOT_JSON):
-            self.info = parse_json(self.info_file.read_bytes())
-        version = self._field("codebase_version", str)
-        if version not in VERSIONS:
+        values = read_json(self.info_file)
+        if (version := values.get("codebase_version")) not in VERSIONS:
             raise UserError(
-                f"{root} is in LeRobot format {version}. Convert it to {' or '.join(VERSIONS)}"
+                f"{self.info_file} has the codebase_version {version!r}. Convert the dataset to "
+                f"LeRobot's format {' or '.join(VERSIONS)}"
             )
+        try:
+            self._info = msgspec.convert(values, _Info)
+        except msgspec.ValidationError as error:
+            raise UserError(f"{self.info_file}: {error}. Correct it, or copy it again") from None
         self.shares_files = version == "v3.0"
-        self.fps = self._field("fps", int, float)
-        if not self.fps > 0:
-            raise UserError(f"{self.info_file}: fps must be above 0, not {self.fps}")
-        features = self._field("features", dict)
-        self.dtypes: dict[str, str | None] = {
-            name: feature.get("dtype") if isinstance(feature, dict) else None
-            for name, feature in features.items()
-        }
+        self.fps, features = self._info.fps, self._info.features
+        self.dtypes = {name: feature.get("dtype") for name, feature in features.items()}
         self.depth_maps = [name for name, feature in features.items() if _is_depth_map(feature)]
         self.tasks_file = root / "meta" / ("tasks.parquet" if self.shares_files else "tasks.jsonl")
 
-    def _field(self, name: str, *types: type) -> Any:
-        value = self.info.get(name) if isinstance(self.info, dict) else None
-        if not isinstance(value, types):
-            raise UserError(
-                f"{self.info_file} has no valid '{name}' (found {value!r}). "
-                f"Make it a JSON {JSON_NAMES[types[0]]}"
-            )
-        return value
+    def _template(self, camera: str | None) -> str:
+        template = self._info.video_path if camera else self._info.data_path
+        if template is None:
+            raise UserError(f"{self.info_file} has no video_path, which {camera} needs. Add it")
+        return template
 
     def path(self, episode: int, camera: str | None = None) -> Path:
         """The file that the metadata names for an episode's rows, or for one of its cameras."""
@@ -66,22 +77,20 @@ class Metadata:
             for name in ("chunk_index", "file_index"):
                 fields[name] = self._cell(self._record(episode), f"{prefix}/{name}")
         else:
-            size = self._field("chunks_size", int, float) if self.info.get("chunks_size") else 1000
-            fields["episode_chunk"] = episode // size
-        key = "video_path" if camera else "data_path"
-        template = self._field(key, str)
+            fields["episode_chunk"] = episode // (self._info.chunks_size or 1000)
+        template = self._template(camera)
         try:
             # pandas turns whole numbers into floats when it merges episode lists.
             return self.root / template.format(
                 **{k: int(v) if isinstance(v, float) else v for k, v in fields.items()}
             )
         except (LookupError, ValueError) as error:
+            key = "video_path" if camera else "data_path"
             raise UserError(f"{self.info_file}: cannot fill in {key} ({error})") from None
 
     def existing(self, camera: str | None = None) -> Iterator[Path]:
         """The row files on disk, or one camera's videos, found lazily."""
-        template = self._field("video_path" if camera else "data_path", str)
-        parts = re.split(r"\{(?!video_key\})[^}]*\}", template)
+        parts = re.split(r"\{(?!video_key\})[^}]*\}", self._template(camera))
         pattern = "*".join(re.sub(r"([*?[])", r"[\1]", p.format(video_key=camera)) for p in parts)
         return self.root.glob(pattern)
 
@@ -125,7 +134,7 @@ class Metadata:
             )
         return record[column]
 
-    def listed(self, episode: int) -> Record | None:
+    def listed(self, episode: int) -> Mapping[str, Any] | None:
         """An episode's entry. v2.x can be read without one."""
         if self.shares_files:
             return self._record(episode)
@@ -172,10 +181,8 @@ class Metadata:
         return next((text for text in texts if isinstance(text, str)), None)
 
 
-def _is_depth_map(feature: Any) -> bool:
+def _is_depth_map(feature: Record) -> bool:
     """The flag's name and its place have both changed between LeRobot's versions."""
-    if not isinstance(feature, dict):
-        return False
     return any(
         isinstance(place, dict) and place.get(flag)
         for place in (feature, feature.get("info"), feature.get("video_info"))
@@ -183,7 +190,7 @@ def _is_depth_map(feature: Any) -> bool:
     )
 
 
-def _json_lines(path: Path) -> Iterator[Record]:
+def _json_lines(path: Path) -> Iterator[_Line]:
     if not path.exists():
         return
     with reading(path, "It is not UTF-8 text"), path.open(encoding="utf-8-sig") as file:
@@ -191,11 +198,8 @@ def _json_lines(path: Path) -> Iterator[Record]:
             if not line.strip():
                 continue
             try:
-                record = parse_json(line)
-            except TooDeep as error:
-                raise UserError(f"{path}, line {number}: {error}. Repair it") from None
-            except ValueError:
-                record = None
-            if not isinstance(record, dict):
-                raise UserError(f"{path}, line {number}: expected one JSON object on each line")
-            yield record
+                yield msgspec.convert(json.loads(line), _Line)
+            except (ValueError, RecursionError, msgspec.ValidationError) as error:
+                raise UserError(
+                    f"{path}, line {number}: {error}. Put one JSON object on each line"
+                ) from None

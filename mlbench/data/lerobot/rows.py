@@ -1,17 +1,45 @@
-"""One episode's rows, read from only those row groups of a parquet file that can hold them."""
+"""Opens a dataset's files, and reads one episode's rows from the row groups that can hold them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mlbench.core.errors import UserError
-from mlbench.data.lerobot.files import parquet
+from mlbench.data.files import why_unusable
 
+UNFINISHED = (
+    "The file is cut short or damaged: the recording ended without being finalised, "
+    "or the download is incomplete. Copy it again or use another episode"
+)
 INDEX_COLUMNS = ("episode_index", "frame_index", "timestamp", "task_index")
+
+
+@contextmanager
+def reading(path: Path, advice: str = UNFINISHED) -> Iterator[None]:
+    """Explains any failure to parse `path` inside the block."""
+    if problem := why_unusable(path):
+        raise UserError(problem)
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError, pa.ArrowException, av.FFmpegError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        raise UserError(f"Cannot read {path} ({cause.split('. ')[0]}). {advice}") from error
+
+
+@contextmanager
+def parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    # Buffered reads stream a column of images in place of loading it whole.
+    with reading(path), pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+        yield file
 
 
 @dataclass(frozen=True)

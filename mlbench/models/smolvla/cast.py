@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mlbench.core.errors import UserError
+from mlbench.data.files import read_json
 from mlbench.models.smolvla import files
 from mlbench.worker.precision import DTYPES
 
@@ -72,7 +73,7 @@ def _contents(folder: Path) -> Iterator[Path]:
 def _check_statistics(folder: Path) -> None:
     """A copy with damaged statistics would fail only on the robot."""
     for path in sorted(folder.glob("policy_*processor.json")):
-        steps = files.read_json(path).get("steps")
+        steps = read_json(path).get("steps")
         for step in steps if isinstance(steps, list) else []:
             if isinstance(step, dict) and step.get("state_file"):
                 with files.open_tensors(folder / str(step["state_file"])):

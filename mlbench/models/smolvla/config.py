@@ -1,54 +1,51 @@
 """The settings in a checkpoint's config.json, with LeRobot's defaults for those that it lacks."""
 
-import math
-from dataclasses import dataclass, field, fields
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypedDict
+
+import msgspec
 
 from mlbench.core.errors import UserError
-from mlbench.models.smolvla.files import read_json
+from mlbench.data.files import read_json
 
 STATE = "observation.state"
 ACTION = "action"
 
 _EMPTY_CAMERA = "observation.images.empty_camera_"  # LeRobot declares one per `empty_cameras`
 _UNSUPPORTED = ("adapt_to_pi_aloha", "use_delta_joint_actions_aloha")
-_POSITIVE = (
-    *("chunk_size", "n_action_steps", "num_steps", "max_state_dim", "max_action_dim"),
-    *("tokenizer_max_length", "expert_width_multiplier", "min_period", "max_period"),
-)
-_KINDS: dict[Any, tuple[tuple[type, ...], str]] = {
-    int: ((int,), "a whole number"),
-    float: ((int, float), "a number"),
-    bool: ((bool,), "true or false"),
-    str: ((str,), "text"),
-    dict[str, Any]: ((dict,), "a JSON object"),
-}
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+_Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 
 
-@dataclass(frozen=True)
-class Config:
-    input_features: dict[str, Any] = field(default_factory=dict)
-    output_features: dict[str, Any] = field(default_factory=dict)
-    normalization_mapping: dict[str, Any] = field(
+class Feature(TypedDict):
+    type: str
+    shape: Annotated[list[Size], msgspec.Meta(min_length=1)]
+
+
+class Config(msgspec.Struct, frozen=True):
+    input_features: dict[str, Feature]
+    output_features: dict[str, Feature]
+    normalization_mapping: dict[str, str] = msgspec.field(
         default_factory=lambda: {"STATE": "MEAN_STD", "ACTION": "MEAN_STD"}
     )
-    chunk_size: int = 50
-    n_action_steps: int = 50
-    num_steps: int = 10
-    max_state_dim: int = 32
-    max_action_dim: int = 32
-    resize_imgs_with_padding: Any = (512, 512)  # width and height, or None
-    tokenizer_max_length: int = 48
+    chunk_size: Size = 50
+    n_action_steps: Size = 50
+    num_steps: Size = 10
+    max_state_dim: Size = 32
+    max_action_dim: Size = 32
+    resize_imgs_with_padding: tuple[Size, Size] | None = (512, 512)  # width and height
+    tokenizer_max_length: Size = 48
     pad_language_to: str = "longest"
     vlm_model_name: str = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
     num_vlm_layers: int = 16
     num_expert_layers: int = -1
-    expert_width_multiplier: float = 0.75
+    expert_width_multiplier: _Positive = 0.75
     attention_mode: str = "cross_attn"
     self_attn_every_n_layers: int = 2
-    min_period: float = 0.004
-    max_period: float = 4.0
+    min_period: _Positive = 0.004
+    max_period: _Positive = 4.0
     empty_cameras: int = 0
     add_image_special_tokens: bool = False
     prefix_length: int = -1
@@ -67,10 +64,10 @@ class Config:
                     f"{path} sets {name}, and ALOHA's joint conversions are not supported. Set it "
                     "to false in a copy to time the policy, whose errors are then not the robot's."
                 )
-        config = cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
-        if problem := config._problem():
-            raise UserError(f"{path}: {problem}. Correct it, or copy the file again.")
-        return config
+        try:
+            return msgspec.convert(values, cls)
+        except msgspec.ValidationError as error:
+            raise UserError(f"{path}: {error}. Correct it, or copy the file again.") from None
 
     @property
     def cameras(self) -> list[str]:
@@ -89,35 +86,12 @@ class Config:
         every = self.self_attn_every_n_layers
         return "cross" in self.attention_mode and not (every > 0 and index % every == 0)
 
-    def _problem(self) -> str | None:
-        for setting in fields(self):
-            value = getattr(self, setting.name)
-            if setting.type in _KINDS and type(value) not in _KINDS[setting.type][0]:
-                return f"{setting.name} is {value!r}, but must be {_KINDS[setting.type][1]}"
-            if setting.name in _POSITIVE and not 0 < value < math.inf:
-                return f"{setting.name} is {value!r}, but must be above 0"
-        for name, feature in (self.input_features | self.output_features).items():
-            if not (isinstance(feature, dict) and "type" in feature):
-                return f"the feature {name} has no type"
-            if not _are_sizes(feature.get("shape")):
-                return f"the feature {name} has the shape {feature.get('shape')!r}"
-        size = self.resize_imgs_with_padding
-        if size is not None and not (_are_sizes(size) and len(size) == 2):
-            return f"resize_imgs_with_padding is {size!r}, but must be [width, height] or null"
+    def __post_init__(self) -> None:
         if not self.cameras:
-            return "input_features has no camera (a feature of type VISUAL)"
+            raise ValueError("input_features has no camera (a feature of type VISUAL)")
         if ACTION not in self.output_features:
-            return f"output_features has no {ACTION}"
+            raise ValueError(f"output_features has no {ACTION}")
         if self.action_width > self.max_action_dim:
-            return f"the action is {self.action_width} wide, more than max_action_dim"
+            raise ValueError(f"the action is {self.action_width} wide, more than max_action_dim")
         if self.n_action_steps > self.chunk_size:
-            return f"n_action_steps is {self.n_action_steps}, more than chunk_size"
-        return None
-
-
-def _are_sizes(value: object) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and len(value) > 0
-        and all(type(size) is int and size > 0 for size in value)
-    )
+            raise ValueError(f"n_action_steps is {self.n_action_steps}, more than chunk_size")

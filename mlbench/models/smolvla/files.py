@@ -8,8 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from mlbench.core.errors import UserError
-from mlbench.data.shallow_json import parse_json
-from mlbench.data.unusable_files import why_unusable
+from mlbench.data.files import read_json, why_unusable
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -45,21 +44,11 @@ def find_checkpoint(path: str | Path) -> Path:
     return folder
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    _check_present(path)
-    try:
-        values = parse_json(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Fix it, or copy it again.") from None
-    if not isinstance(values, dict):
-        raise UserError(f"{path} must hold one JSON object. Copy it again.")
-    return values
-
-
 @contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
     """A safetensors file, of which only the header has been read."""
-    _check_present(path)
+    if problem := why_unusable(path):
+        raise UserError(f"{problem}.")
     try:
         file = safe_open(path, "pt")
     except (SafetensorError, OSError) as error:
@@ -91,8 +80,3 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
     except OSError:
         return None
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-
-
-def _check_present(path: Path) -> None:
-    if problem := why_unusable(path):
-        raise UserError(f"{problem}.")

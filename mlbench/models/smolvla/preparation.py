@@ -64,8 +64,9 @@ class Preparation:
         """A random state (1, width) in the range that the policy was trained on."""
         if self._state:
             return self._state.restore(torch.randn(1, self._state.width, generator=generator) / 2)
-        declared = self._config.input_features.get(STATE, {"shape": [self._config.max_state_dim]})
-        return torch.randn(1, self._state_dim or declared["shape"][0], generator=generator)
+        declared = self._config.input_features.get(STATE)
+        width = declared["shape"][0] if declared else self._config.max_state_dim
+        return torch.randn(1, self._state_dim or width, generator=generator)
 
     def _fit_statistics(self) -> None:
         config, width = self._config, self._state_dim

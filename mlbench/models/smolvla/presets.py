@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from mlbench.models.smolvla.config import ACTION, STATE, Config
+from mlbench.models.smolvla.config import ACTION, STATE, Config, Feature
 
 
 class Preset(NamedTuple):
@@ -12,7 +12,7 @@ class Preset(NamedTuple):
 
 def _config(image_size: int, layers: int) -> Config:
     """The features of lerobot/smolvla_base: three cameras and a six-joint arm."""
-    camera = {"type": "VISUAL", "shape": [3, image_size, image_size]}
+    camera: Feature = {"type": "VISUAL", "shape": [3, image_size, image_size]}
     cameras = {f"observation.images.camera{number}": camera for number in (1, 2, 3)}
     return Config(
         input_features={STATE: {"type": "STATE", "shape": [6]}, **cameras},

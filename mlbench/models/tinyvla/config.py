@@ -8,7 +8,7 @@ from typing import Any
 from transformers import Qwen3_5Config
 
 from mlbench.core.errors import UserError
-from mlbench.models.hf_source import read_config
+from mlbench.models.hf_source import one_line, read_config
 
 # Backbones that need no download. transformers' own defaults are those of a much larger Qwen3.5.
 BUILT_IN: dict[str, dict[str, Any]] = {
@@ -168,8 +168,7 @@ def _qwen_config(name: str) -> Qwen3_5Config:
     try:
         config = Qwen3_5Config(**values)
     except Exception as error:  # validation errors come from several libraries
-        problem = " ".join(str(error).split())
-        raise UserError(f"The config of {name} is not valid. Fix it: {problem}") from error
+        raise UserError(f"The config of {name} is not valid. Fix it: {one_line(error)}") from error
     text: Any = config.text_config
     vision: Any = config.vision_config
     if vision.out_hidden_size != text.hidden_size:

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mlbench.models.tinyvla.backbone import pretrained_backbone, random_backbone
+from mlbench.models.tinyvla.backbone import Tower, pretrained_backbone, random_backbone
 from mlbench.models.tinyvla.config import Config, marker_ids
 from mlbench.models.tinyvla.expert import Expert
-from mlbench.models.tinyvla.tower import Tower
 
 CAMERA_SLOTS = 3
 EMBODIMENTS = 16
