@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mlbench.core.errors import Skip, UserError
+from mlbench.core.releases import require
 
 T = TypeVar("T")
 
@@ -138,6 +139,7 @@ class Ranks(Alone):
 def ranks_for(parallel: str, device: torch.device) -> Alone:
     if rank_count() == 1:
         return Alone()
+    require(f"parallel={parallel}", "torch", (2, 11))
     # Imported late: FSDP takes a second to import, and some builds of torch lack it.
     if parallel == "fsdp":
         from mlbench.workloads.fsdp import Sharded
