@@ -106,7 +106,7 @@ def read_graphs(path: Path) -> Iterator[Graph]:
     try:
         items = msgspec.json.decode(content, type=list[msgspec.Raw])
     except (msgspec.DecodeError, RecursionError) as error:
-        raise UserError(f"Cannot read {path} ({error}). {_SHAPE}") from None
+        raise UserError(f"{path} is not valid JSON, or no array ({error}). {_SHAPE}") from None
     for number, item in enumerate(items, start=1):
         try:
             yield _graph(item)
