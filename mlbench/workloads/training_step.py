@@ -1,5 +1,6 @@
 """The training step that workloads share. A workload subclasses it, and supplies a loss."""
 
+from mlbench.core.releases import require
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -47,6 +48,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def ranks_for(parallel: str, device: torch.device) -> Alone:
     if rank_count() == 1:
         return Alone()
+    require(f"parallel={parallel}", "torch", (2, 11))
     if parallel == "fsdp":
         # Imported late: FSDP takes a second to import, and some builds of torch lack it.
         from mlbench.workloads.fsdp import Sharded

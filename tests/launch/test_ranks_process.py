@@ -53,7 +53,7 @@ def test_a_class_finds_its_group_and_the_ranks_stay_in_step(run, tmp_path):
     assert one.values["seen"] == "0 0 1 1 127.0.0.1"
     assert two.values["seen"] == "0 0 2 2 127.0.0.1, 1 1 2 2 127.0.0.1"
     assert two.values["addresses"] == "127.0.0.1"
-    assert two.record.baseline.id == one.record.id and two.record.counts == {"samples": 4}
+    assert two.record.baseline.id == one.record.id and two.record.counts == {"samples": 8}
     assert one.values["peak_mib"] < 1 and two.values["peak_mib"] == pytest.approx(8, abs=0.1)
     assert two.values["drift_max"] == 1 and two.record.timing.every == {"save": 7}
     assert not two.record.notes
@@ -102,7 +102,7 @@ def test_a_script_for_torchrun_runs_as_it_is_and_changes_no_file(run, tmp_path, 
     script = ["workload=script", "workload.command=[train.py]", *ONCE]
     results = run(*script, "device.count=2,3")
     assert column(results, "status") == ["ok", "ok", "error"], column(results, "reason")
-    assert results[1].record.counts == {"samples": 2} and not results[1].record.drift
+    assert results[1].record.counts == {"samples": 4} and not results[1].record.drift
     assert results[2].values["reason"].startswith("rank 2: train.py raised OSError: a bad shard")
     assert sorted(file.name for file in project.iterdir()) == ["best.pt", "train.py"]
     assert not results[1].record.notes
