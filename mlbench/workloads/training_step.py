@@ -1,6 +1,5 @@
 """The training step that workloads share. A workload subclasses it, and supplies a loss."""
 
-from mlbench.core.releases import require
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from mlbench.core.contract import ColumnStyle
 from mlbench.core.errors import Skip, UserError
 from mlbench.core.phases import phase
+from mlbench.core.releases import require
 from mlbench.worker.optimizer import OptimizerFactory
 from mlbench.worker.precision import Precision
 from mlbench.worker.torch_private import foreach_div_

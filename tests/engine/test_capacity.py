@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from mlbench.core.device_kinds import kind_named
+from mlbench.core.device_kinds import Placement, kind_named
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import Card, DeviceMemory, Failure, Machine
 from mlbench.engine import capacity
@@ -17,7 +17,9 @@ from mlbench.results.schema import GpuState
 
 GIB = 2**30
 ON_CUDA = SimpleNamespace(
-    config={"device": {"index": 0}}, measure={"memory_gib": None}, device_kind=kind_named("cuda")
+    placement=Placement(kind_named("cuda"), 0, 1),
+    measure={"memory_gib": None},
+    device_kind=kind_named("cuda"),
 )
 QUERIES = ["ComputeMode", "MemoryInfo", "ComputeRunningProcesses", "FieldValues"]
 

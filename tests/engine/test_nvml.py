@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from mlbench.core.device_kinds import kind_named
+from mlbench.core.device_kinds import Placement, kind_named
 from mlbench.core.protocol import Card, DeviceMemory, Machine
 from mlbench.engine import capacity
 from mlbench.engine.measurement import Measurement
@@ -16,7 +16,9 @@ from mlbench.results.schema import GpuState
 GIB = 2**30
 POWER, HEAT = pynvml.NVML_FI_DEV_PERF_POLICY_POWER, pynvml.NVML_FI_DEV_PERF_POLICY_THERMAL
 BRAKE = pynvml.NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN
-ON_CUDA = SimpleNamespace(config={"device": {"index": 0}}, device_kind=kind_named("cuda"))
+ON_CUDA = SimpleNamespace(
+    placement=Placement(kind_named("cuda"), 0, 1), device_kind=kind_named("cuda")
+)
 MACHINE = Machine({}, {"cuda": 1}, {"cuda": [Card("A card", "abc", 10 * GIB)]}, {})
 
 
