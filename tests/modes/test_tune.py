@@ -19,7 +19,6 @@ from mlbench.modes.tune.space import Space
 from mlbench.modes.tune.state import tuning_in
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import ConfigFiles, Request
-from mlbench.report.table import table
 from mlbench.results.frames import frame
 from mlbench.run import session
 
@@ -41,7 +40,7 @@ class Worker(FakeWorker):
 
     def ask(self, command, poll_s=0, extra_s=0):
         planted = self.server
-        if isinstance(command, protocol.Configure | protocol.Predict):
+        if isinstance(command, protocol.Configure):
             sweep = command.config["sweep"]
             config = command.config | {"sweep": sweep | {"mib": mib(sweep)}}
             command = type(command)(**vars(command) | {"config": config})
@@ -69,13 +68,13 @@ def tune(fake, tmp_path, monkeypatch):
         listener = Listener()
         request = Request([*FAKE, "measure.seconds=1", *overrides], output=tmp_path / "out")
         outcome = session.run(Tune(request), listener, fake)
-        rows = frame(outcome.results)
+        rows, table = frame(outcome.results), Tune.table(outcome.results)
         marked = {name: list(rows[rows[name]].itertuples()) for name in ("best", "largest")}
         return SimpleNamespace(
             **vars(outcome),
             **{name: found[0] if found else None for name, found in marked.items()},
             rows=rows,
-            answer="\n".join(table(outcome.results).answer),
+            answer="\n".join([*table.answer, *table.to_paste]),
         )
 
     return tune
@@ -125,7 +124,7 @@ def test_the_reported_ratio_is_from_the_second_look_and_a_lucky_winner_loses(tun
     found = tune("+sweep.batch=1,4,8", "+sweep.lean=false")
     assert (found.best.batch, found.best.throughput_ratio) == (8, pytest.approx(8))
     assert re.search(r"2\.00+× the throughput of the runner-up \(batch=4\)", found.answer)
-    assert "No other setting that was tried ties" in found.answer
+    assert "Ties with it" not in found.answer
 
 
 def test_equal_settings_are_named_as_ties_and_the_overrides_are_quoted(tune):
@@ -237,14 +236,6 @@ def test_a_lower_cap_is_searched_again(tune):
     assert tune("+sweep.batch=range(1,251)", "measure.memory_gib=0.5").largest.batch == 63
 
 
-@pytest.mark.parametrize("has_prediction", [True, False])
-def test_the_bisection_starts_from_the_prediction(tune, fake, has_prediction):
-    fake.fail_when(lambda _, c: isinstance(c, protocol.Predict) and not has_prediction, "skipped")
-    assert tune("+sweep.batch=range(1,251)", "measure.memory_gib=1").largest.batch == 127
-    sizes = list(dict.fromkeys(size for size, _ in probed(fake)))
-    assert (sizes[1] == 127) == has_prediction
-
-
 def test_a_winner_that_no_longer_fits_gives_way(tune, fake):
     def before(worker, command):
         if worker.sweep.get("batch") == 8 and probed(fake).count((8, None)) > 1:
@@ -261,7 +252,7 @@ def test_a_smaller_batch_that_ran_out_of_memory_is_not_hidden(tune, fake):
 
     fake.fail_when(is_second_look, "oom")
     found = tune("+sweep.batch=1,4,8")
-    assert found.largest.batch == 8 and "But batch=4 ran out of memory" in found.answer
+    assert found.largest.batch == 8 and "batch=4 ran out of memory" in found.answer
 
 
 def test_a_huge_space_is_never_listed():
@@ -288,7 +279,7 @@ def test_bad_input_is_refused(command, overrides, message):
 
 
 def test_a_sweep_does_not_ignore_tunes_keys_and_no_config_has_them(tmp_path):
-    with pytest.raises(UserError, match="is for a search"):
+    with pytest.raises(UserError, match="python -m mlbench tune"):
         Grid(Request([*FAKE, "tune.seconds=5"]))
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\ntune: {seconds: 5}\n")

@@ -35,26 +35,21 @@ CURVES = {
 
 
 def search_through(trial_of, shape=(2,), sizes=SIZES, **options):
-    """As the tuner drives it. A rematch is four times as long, and so has half the noise."""
     trials = {}
     search = Search(sizes, shape, trials, **options)
-    while True:
-        if wave := search.next_settings():
-            assert not trials.keys() & set(wave)
-            trials |= {setting: trial_of(setting, 1) for setting in wave}
-        elif wave := search.rematch():
-            trials |= {setting: trial_of(setting, 0.5)._replace(rematched=True) for setting in wave}
-        else:
-            return search
+    while wave := search.next_settings():
+        assert not trials.keys() & set(wave)
+        trials |= {setting: trial_of(setting) for setting in wave}
+    return search
 
 
 def planted(curve, limits, rng, noise=0.01, memory_shows=True):
-    def trial_of(setting, noise_share):
+    def trial_of(setting):
         size, flag = SIZES[setting.position], setting.variant[0]
         if size > limits[flag]:
             return Trial("oom")
         memory = 0.2 + 0.8 * (size + rng.gauss(0, 0.2)) / (limits[flag] + 0.5)
-        score = curve(size, flag) * math.exp(rng.gauss(0, noise * noise_share))
+        score = curve(size, flag) * math.exp(rng.gauss(0, noise))
         return Trial("ok", score, memory if memory_shows else rng.gauss(0.01, 1e-4))
 
     return trial_of
@@ -83,32 +78,21 @@ def test_a_clear_loser_gets_few_trials():
 
 def test_nothing_fits_after_one_trial_of_each_variant():
     for shape in [(2,), (3, 4)]:
-        search = search_through(lambda *_: Trial("oom"), shape)
+        search = search_through(lambda _: Trial("oom"), shape)
         assert search.ranking() == []
         assert [setting.position for setting in search.trials] == [0] * math.prod(shape)
 
 
 def test_a_batch_of_one_that_fails_does_not_end_the_search():
     trial_of = planted(lambda size, flag: saturating(size), [99], random.Random(0), noise=0)
-    search = search_through(lambda s, n: trial_of(s, n) if s.position else Trial("failed"), (1,))
+    search = search_through(lambda s: trial_of(s) if s.position else Trial("failed"), (1,))
     assert SIZES[search.ranking()[0].position] == 99
-
-
-def test_a_right_prediction_finds_the_limit_at_once_and_a_wrong_one_still_finds_it():
-    def tried(predicted):
-        trial_of = planted(lambda s, _: saturating(s), [173], random.Random(0), 0, False)
-        search = search_through(trial_of, (1,), predicted={(0,): predicted})
-        assert SIZES[search.limit((0,)).fits] == 173
-        return [SIZES[setting.position] for setting in search.trials]
-
-    assert tried(173.4)[:2] == [1, 173]
-    assert tried(40)[1] == 40 and tried(240)[1] == 240
 
 
 def test_many_keys_are_changed_one_at_a_time():
     wanted = (1, 0, 2, 1, 37)
 
-    def trial_of(setting, _):
+    def trial_of(setting):
         misses = sum(abs(a - b) ** 0.5 for a, b in zip(setting.variant, wanted, strict=True))
         return Trial("ok", peaked(SIZES[setting.position]) * 0.9**misses)
 
@@ -119,15 +103,9 @@ def test_many_keys_are_changed_one_at_a_time():
 
 
 def test_the_fewest_steps_within_the_drift_limit_are_found():
-    def trial_of(setting, _):
+    def trial_of(setting):
         steps = setting.position + 1
         return Trial("ok" if steps >= 7 else "drifts", 1 / steps)
 
     search = search_through(trial_of, (), range(1, 51), wants_largest=False)
     assert search.ranking()[0] == Setting((), 6)
-
-
-def test_a_size_that_would_take_too_long_is_left_alone():
-    trial_of = planted(CURVES["rising"], [250, 250], random.Random(0))
-    search = search_through(trial_of, is_affordable=lambda setting: setting.position < 60)
-    assert 30 <= max(setting.position for setting in search.trials) < 60

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from mlbench.core.config import has_process_group, rank_count
 from mlbench.core.device_kinds import CLUSTER_GPU
 from mlbench.core.point import Point
-from mlbench.core.protocol import Failure, Prediction
+from mlbench.core.protocol import Failure, Predict, Prediction
 from mlbench.engine.measurement import Measurement
-from mlbench.engine.predicting import predict
 from mlbench.engine.starting import SourceWatch
 from mlbench.modes.estimate.table import prediction_table
 from mlbench.results.folder import LOG
@@ -28,6 +28,15 @@ It takes the keys and flags of a sweep, which python -m mlbench --help lists.
 Example:
   python -m mlbench estimate workload=lm_train device=cuda precision=bf16 \\
       sweep.batch_size=1,2,4,8 measure.memory_gib=24 -m"""
+_HOST_RAN_OUT = (
+    "the prediction itself ran out of this machine's memory, which says nothing of the point. "
+    "The workload may hold large data that is not in tensors"
+)
+_SEVERAL_RANKS = (
+    "the memory of several ranks is not predicted, since their buffers and shards come from a "
+    "real process group. Measure it with the same command without `estimate`"
+)
+_NO_GROUP = "a prediction has no process group, which this workload may need"
 
 
 class Estimate(Mode):
@@ -94,18 +103,34 @@ class _Estimator:
     def _predict(self, point: Point) -> None:
         found = Measurement(point, self._folder.of(point.id))
         try:
-            prediction = predict(
-                point,
-                self._session.launcher,
-                found.folder / LOG,
-                lambda worker: self._sources.verify(worker, found),
-            )
+            prediction = self._ask_worker(found)
         except Failure as failure:
             self._recorder.fail(point, failure)
             return
         record = self._record(found, prediction)
         self._folder.save(record)
         self._progress.finished(point.title, record)
+
+    def _ask_worker(self, found: Measurement) -> Prediction:
+        """A step that cannot be predicted is a `skipped` Failure, and never an `oom` one."""
+        point, launcher = found.point, self._session.launcher
+        if point.failure:
+            raise point.failure
+        if rank_count(point.config) > 1:
+            raise Failure("skipped", _SEVERAL_RANKS)
+        cache = str(launcher.scratch / point.id / "predicted")
+        launch = launcher.launch_of(point.config)
+        try:
+            with launcher.start_alone(launch, found.folder / LOG) as worker:
+                prediction = worker.ask(Predict(point.config, point.code.pickled, cache))
+                self._sources.verify(worker, found)
+                return prediction
+        except Failure as failure:
+            if failure.status == "oom":
+                raise Failure("error", _HOST_RAN_OUT, failure.traceback) from None
+            if failure.status == "error" and has_process_group(point.config):
+                raise Failure("skipped", f"{_NO_GROUP}: {failure}", failure.traceback) from None
+            raise
 
     def _record(self, found: Measurement, prediction: Prediction) -> PredictedRecord:
         point = found.point

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from mlbench.core import point
 from mlbench.core.config import show
-from mlbench.modes.tune.speedup import is_latency, speedup, speedup_over
-from mlbench.modes.tune.state import Drift, Tuning
+from mlbench.modes.tune.state import Drift, Tuning, is_latency, speedup, speedup_over
 from mlbench.report import text
 from mlbench.report.answer import has_telling_memory_ratio, titles
 from mlbench.report.text import INTERVAL
@@ -14,7 +13,7 @@ from mlbench.results import stats
 from mlbench.results.metrics import rate_column
 from mlbench.results.rows import MeasuredResult, Result, only_measured
 
-_NAMED = 6  # ties
+_NAMED = 6  # settings that a sentence lists
 _UNFINISHED = {
     "search": "settings are left that may be better",
     "largest": "the largest batch is not yet known",
@@ -51,8 +50,8 @@ class _Answer:
             yield from self._largest()
             if size := self._size(tuning.oom_below_largest):
                 yield (
-                    f"But {size} ran out of memory, so the workload's memory varies from run to "
-                    "run, or grows as it runs. Do not rely on a batch near or above that."
+                    f"{size} ran out of memory though a larger batch ran, so the workload's "
+                    "memory varies or grows. Do not rely on a batch near or above that."
                 )
             yield from self._uncounted(winner)
         elif tuning.best:
@@ -107,18 +106,11 @@ class _Answer:
             yield f"It has {self._times(leads[second], winner, whom)}."
         ties = [self._names[key] for key, lead in leads.items() if lead and _is_tie(lead)]
         if ties:
-            more = f" and {len(ties) - _NAMED} more" if len(ties) > _NAMED else ""
-            yield f"Ties with it, as far as their trials show: {', '.join(ties[:_NAMED])}{more}."
-        elif leads:
-            yield "No other setting that was tried ties with it."
-        if tuning.overtaken_by in self._names:
-            yield f"A later trial, {self._names[tuning.overtaken_by]}, may be better still."
+            yield f"Ties with it, as far as their trials show: {_some(ties)}."
 
     def _winners_drift(self) -> Iterator[str]:
         drift, limit = self._tuning.drift, self._tuning.max_drift
         if drift is None or drift.value is None or drift.column is None:
-            if drift and limit is not None:
-                yield "It has the baseline's settings, and so no drift."
             return
         sentence = f"Its {drift.column} is {text.number(float(drift.value))} from the baseline's"
         if drift.at:
@@ -129,8 +121,6 @@ class _Answer:
 
     def _largest(self) -> Iterator[str]:
         tuning = self._tuning
-        if size := self._size(tuning.fits_so_far):
-            yield f"With its other settings {size} fits, and larger ones may."
         if not (size := self._size(tuning.largest)):
             return
         above = self._results.get(tuning.above_largest or "")
@@ -187,8 +177,7 @@ class _Answer:
         for title, reason in tuning.refused.items():
             by_cause.setdefault(f"Refused ({reason.rstrip('.')})", []).append(title)
         for cause, names in by_cause.items():
-            more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-            yield f"{cause}: {', '.join(names[:_NAMED])}{more}."
+            yield f"{cause}: {_some(names)}."
 
     def _cause(self, drift: Drift) -> str:
         if drift.value is None:
@@ -209,6 +198,11 @@ class _Answer:
                 f"Unfinished: {left}. Resume the folder to go on, with more than "
                 f"tune.seconds={tuning.seconds:g} if the trials are slow."
             )
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more
 
 
 def _is_tie(lead: stats.Estimate) -> bool:

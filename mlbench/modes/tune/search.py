@@ -9,8 +9,8 @@ no single peak, and it leaves a variant alone once it has clearly lost.
 import itertools
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Variant = tuple[int, ...]  # for each other key, the position of its value
@@ -24,7 +24,6 @@ _LEAST_SLOPE = 0.15  # even on a flat stretch, a wide gap may hide a peak
 _NOISE = 1.02
 _CONTENDERS = 3
 _FIRST_SIZES = (1, 2, 8)  # times the smallest, which may fail as batch norm does with one sample
-_REMATCHED, _REMATCH_WITHIN = 4, 1.06
 
 
 class Setting(NamedTuple):
@@ -36,7 +35,6 @@ class Trial(NamedTuple):
     outcome: Literal["ok", "drifts", "oom", "failed"]
     score: float = 0  # its speed over that of one fixed setting, in the same rounds
     memory: float = 0  # the share of the cap that it used
-    rematched: bool = False
 
     @property
     def fits(self) -> bool:
@@ -113,8 +111,6 @@ class Search:
     shape: Sequence[int]  # how many values each other key has
     trials: Mapping[Setting, Trial]
     wants_largest: bool = True
-    predicted: Mapping[Variant, float] = field(default_factory=dict)  # the largest sizes that fit
-    is_affordable: Callable[[Setting], bool] = lambda setting: True
 
     def next_settings(self) -> list[Setting]:
         """In order of importance. None are left once the search is over."""
@@ -146,23 +142,13 @@ class Search:
                 return [setting, *(other for other in ranked if other != setting)]
         return ranked
 
-    def rematch(self) -> list[Setting]:
-        """The front runners to time again side by side, unless the leader has had that."""
-        ranking = self.ranking()
-        if not ranking or self.trials[ranking[0]].rematched:
-            return []
-        least = self.trials[ranking[0]].score / _REMATCH_WITHIN
-        close = [one for one in ranking[:_REMATCHED] if self.trials[one].score >= least]
-        return close if len(close) > 1 else []
-
     def limit(self, variant: Variant) -> Limit | None:
         """None while no size of the variant has fitted."""
         own = self._of(variant)
         fitted = {position: trial.memory for position, trial in own.items() if trial.fits}
         if not fitted:
             return None
-        guesses = [self.predicted[variant]] if variant in self.predicted else []
-        guesses += [  # the other keys may have no effect on memory
+        guesses = [  # the other keys may have no effect on memory
             self.sizes[position]
             for (other, position), trial in self.trials.items()
             if other != variant and trial.fits
@@ -174,7 +160,7 @@ class Search:
         limit = self.limit(variant)
         if not self.wants_largest or limit is None or limit.is_exact:
             return []
-        return list(filter(self.is_affordable, [Setting(variant, limit.next_position())]))
+        return [Setting(variant, limit.next_position())]
 
     def _of(self, variant: Variant) -> dict[int, Trial]:
         return dict(sorted((s.position, t) for s, t in self.trials.items() if s.variant == variant))
@@ -234,7 +220,7 @@ class Search:
         found: list[Setting] = []
         for bound, setting, room in sorted(gaps, reverse=True):
             if bound > best * _WORTHWHILE and len(found) < min(WAVE, room - 1):
-                found += filter(self.is_affordable, [setting])
+                found.append(setting)
         return found
 
     def _contenders(self, ranking: Sequence[Setting]) -> list[Variant]:
@@ -264,16 +250,9 @@ class Search:
             bound = max(side.score for side in sides) * width ** (_LEAST_SLOPE / 2)
             if low in fitted:
                 bound = max(bound, own[low].score * width ** self._slope(own, low, width))
-            at = self._between(low, high)
             # The size at the limit may be the best, but a leap from the first would pass a peak.
-            if high == limit.fails and (len(fitted) > 1 or variant in self.predicted):
-                leap = limit.next_position()
-                at = leap if self.is_affordable(Setting(variant, leap)) else at
-            while at > low + 1 and not self.is_affordable(Setting(variant, at)):
-                if sizes[at] < 2 * sizes[low]:
-                    break
-                at = self._between(low, at)
-            yield bound, at
+            leaps = high == limit.fails and len(fitted) > 1
+            yield bound, limit.next_position() if leaps else self._between(low, high)
 
     def _slope(self, own: Mapping[int, Trial], low: int, width: float) -> float:
         """Of the score over the size, in logs, up to `low`. At 1, a larger step takes no longer."""

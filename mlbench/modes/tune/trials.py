@@ -8,7 +8,6 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,8 +20,7 @@ from mlbench.launch import host
 from mlbench.launch.server import OutOfTime
 from mlbench.modes.tune.search import Setting, Trial
 from mlbench.modes.tune.space import Candidates, Space
-from mlbench.modes.tune.speedup import is_latency, speedup
-from mlbench.modes.tune.state import Attempt, Drift, Tuning
+from mlbench.modes.tune.state import Attempt, Drift, Tuning, is_latency, speedup
 from mlbench.results.schema import MeasuredRecord, Record
 from mlbench.run import resume
 from mlbench.run.progress import Progress
@@ -94,11 +92,10 @@ class Trials:
     ) -> None:
         self._space, self._candidates, self._tuning = space, candidates, tuning
         self._recorder, self._folder, self._session = recorder, recorder.folder, session
-        self._clock, self.cap_bytes = clock, cap_bytes
+        self._clock, self._cap_bytes = clock, cap_bytes
         self.records: dict[Setting, Record] = {}
         self.baseline_record: Record | None = None
         self.anchor: Point | None = None
-        self.anchor_record: MeasuredRecord | None = None
         self._refused: set[Setting] = set()
         self._running: dict[str, tuple[Setting | None, Point, Effort]] = {}
         self._saved = self._folder.records()
@@ -133,22 +130,18 @@ class Trials:
         has_limit, is_batch = self._tuning.max_drift is not None, self.is_batch
         for setting, record in self.records.items():
             attempt = self._tuning.attempts[record.id]
-            if not isinstance(record, MeasuredRecord) or not attempt.scores:
+            if not isinstance(record, MeasuredRecord) or attempt.score is None:
                 trials[setting] = Trial("oom" if record.status == "oom" else "failed")
             elif (
                 not has_limit
                 or attempt.reference == self._candidates.reference(setting, is_batch).id
             ):
                 allowed = not has_limit or is_within(self.drift(setting), self._tuning.max_drift)
-                trials[setting] = Trial(
-                    "ok" if allowed else "drifts",
-                    fmean(attempt.scores[1:] or attempt.scores),  # the first chose it, and flatters
-                    self.used_bytes(setting) / self.cap_bytes,
-                    rematched=len(attempt.scores) > 1,
-                )
+                memory = self._used_bytes(setting) / self._cap_bytes
+                trials[setting] = Trial("ok" if allowed else "drifts", attempt.score, memory)
         return trials
 
-    def used_bytes(self, setting: Setting) -> int:
+    def _used_bytes(self, setting: Setting) -> int:
         """What the cap is held against: on a CPU, all that the process added."""
         record = self.records[setting]
         assert isinstance(record, MeasuredRecord)
@@ -189,12 +182,11 @@ class Trials:
             except UserError as error:
                 self._refused.add(setting)
                 self._tuning.refused[self._candidates.title(setting)] = str(error)
-        known = self.all()
-        for setting, point in list(planned):
-            is_anchor = self.anchor and point.id == self.anchor.id and setting in known
-            if is_anchor and len(planned) > 1:  # the others' records will hold its timings
-                planned.remove((setting, point))
-                self._note(self._tuning.attempts[point.id], 1, effort)
+        if effort.is_final and self.anchor and len(planned) > 1:
+            others = [(setting, point) for setting, point in planned if point.id != self.anchor.id]
+            if len(others) < len(planned):  # their records will hold the anchor's timings
+                self._tuning.attempts[self.anchor.id].is_final = True
+            planned = others
         self._measure(planned, effort)
 
     def take(self, record: Record) -> None:
@@ -211,30 +203,24 @@ class Trials:
             point.drift_reference.id,
         )
         found = speedup(record, self.batch_key) if isinstance(record, MeasuredRecord) else None
-        if found:
-            self._note(attempt, found.value, effort)
-        else:
-            attempt.scores, attempt.is_final = [], False
+        attempt.is_final = effort.is_final and found is not None
+        if not attempt.is_final:
+            attempt.score = found.value if found else None
         self.save_state()
 
     def save_state(self) -> None:
         self._tuning.enter_in(self._folder.manifest)
         self._folder.save_manifest()
 
-    def _note(self, attempt: Attempt, score: float, effort: Effort) -> None:
-        attempt.is_final = effort.is_final
-        if not effort.is_final:
-            attempt.scores.append(score)
-
     def _measure(self, planned: Sequence[tuple[Setting | None, Point]], effort: Effort) -> None:
-        known, self._running = self.all(), {}
+        self._running = {}
         anchor = self.anchor and _with_effort(self.anchor, effort)
         for setting, point in planned:
             reference = point
             if setting and (effort.is_final or self._tuning.max_drift is not None):
                 reference = self._candidates.reference(setting, self.is_batch)
-            if setting not in known and point.id in self._tuning.attempts:
-                self._tuning.attempts[point.id].scores = []
+            if not effort.is_final and point.id in self._tuning.attempts:
+                self._tuning.attempts[point.id].score = None
             baseline = anchor if anchor and anchor.id != point.id else None
             point = replace(
                 _with_effort(point, effort), baseline=baseline, drift_reference=reference
@@ -252,7 +238,6 @@ class Trials:
             self.baseline_record = record
         if self.anchor is None and isinstance(record, MeasuredRecord):
             self.anchor = self._candidates.point(setting) if setting else self._candidates.baseline
-            self.anchor_record = record
 
     def _take_up_earlier(self) -> None:
         """Enter the folder's trials that hold for this command, the anchor first."""
@@ -274,7 +259,7 @@ class Trials:
         for setting, point in earlier:
             record = self._saved[point.id]
             if isinstance(record, MeasuredRecord):
-                is_scored = setting is None or self._tuning.attempts[point.id].scores
+                is_scored = setting is None or self._tuning.attempts[point.id].score
                 awaits_baseline = self.baseline_record is None and point.id != baseline.id
                 if awaits_baseline or not is_scored:
                     continue
