@@ -47,7 +47,6 @@ Examples:
   python -m mlbench +sweep.batch=16,64 -m -- train.py --batch-size {batch}
   python -m mlbench workload=bptt sweep.n_latent=0,5,10,15,20 -m
   python -m mlbench workload=lm_train precision=fp32,bf16 -m
-  python -m mlbench estimate workload=lm_train device=cuda measure.memory_gib=24
   python -m mlbench workload=optimizers model=decoder_tiny optimizer=adamw,lion -m
   python -m mlbench workload=custom workload._target_=my_module.Train +sweep.batch_size=8,16 -m"""
 

@@ -14,9 +14,8 @@ from mlbench.modes import table_of
 from mlbench.report import formats
 from mlbench.report.formats import holds_exactly, is_our_page, write_summaries
 from mlbench.report.gate import Limits, gate
-from mlbench.report.sweeps import UNPAIRED
 from mlbench.report.terminal import full_text
-from mlbench.report.text import printable
+from mlbench.report.text import UNPAIRED, printable
 from mlbench.results.folder import REPORT, SUMMARY
 from mlbench.results.reading import (
     MANIFEST,

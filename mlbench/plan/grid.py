@@ -10,8 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from mlbench.core.config import GROUPS, PRECISION_ALIASES, Config, flatten, select, show
 from mlbench.core.errors import UserError
-from mlbench.plan import grammar as typed_axes
-from mlbench.plan import hydra_settings, mistakes
+from mlbench.plan import grammar, mistakes
 from mlbench.plan.compose import Choices, Composer, is_referred_to, last_of_each_key
 from mlbench.plan.config_tree import ConfigTree
 from mlbench.plan.mistakes import did_you_mean
@@ -28,11 +27,11 @@ class Grid:
 
     def __init__(self, request: Request, own_section: str | None = None) -> None:
         self.request = request
-        self.tree = typed_axes.config_tree(request.files, request.overrides)
+        self.tree = grammar.config_tree(request.files, request.overrides)
         self.sections = _mode_sections(self.tree)
         self._others = tuple(f"{name}." for name in self.sections if name != own_section)
-        self.hydra_overrides = typed_axes.hydra_overrides(request.overrides, self.tree)
-        hydra_settings.refuse_other_plugins(self.hydra_overrides, self.tree)
+        self.hydra_overrides = grammar.hydra_overrides(request.overrides, self.tree)
+        grammar.refuse_other_plugins(self.hydra_overrides, self.tree)
         self.composer = Composer(self.tree, self.hydra_overrides)
         axes = self._axes()
         self.axes = [axis for key, axis in axes.items() if key.partition(".")[0] != "baseline"]
@@ -56,7 +55,7 @@ class Grid:
             self.compose(cell)
         self.compose(self.cells[0], self.baseline_overrides(self.configs[0]))
         self.output = request.output or self._output(multirun)
-        self.warnings = hydra_settings.without_effect(self.whole) + [
+        self.warnings = grammar.without_effect(self.whole) + [
             f"hydra.searchpath names {path}, which does not exist."
             for path in self.tree.unavailable()
         ]
@@ -96,7 +95,7 @@ class Grid:
 
     def parse_all(self, texts: Sequence[str]) -> list[Override]:
         """Overrides of one value each, as a workload's rules hold them."""
-        return [typed_axes.parse_axis(text, self.tree)[0] for text in texts]
+        return [grammar.parse_axis(text, self.tree)[0] for text in texts]
 
     def baseline_overrides(self, config: Config) -> list[Override]:
         """The user's baseline, with each column's name turned into its key."""
@@ -127,23 +126,21 @@ class Grid:
 
     def _axes(self) -> dict[str, Axis]:
         texts = self.request.overrides
-        typed = [
-            typed_axes.parse_axis(text, self.tree) for text in texts if typed_axes.is_axis(text)
-        ]
-        axes = typed_axes.by_key([*typed, *self.request.axes])
+        typed = [grammar.parse_axis(text, self.tree) for text in texts if grammar.is_axis(text)]
+        axes = grammar.by_key([*typed, *self.request.axes])
         if len(axes.get("experiment", [])) > 1:
             raise UserError("Each experiment has a grid of its own. Run them one after another.")
         first = [axis[0] for axis in axes.values()]
         sweeps = [f"sweep/{override.value}" for override in axes.get("sweep", [])]
         if len(sweeps) > 1 and any(map(self.tree.is_stored_sweep, sweeps)):
             raise UserError("Each stored sweep is a grid of its own. Run them one after another.")
-        params = typed_axes.sweeper_params(self.composer.groups_only(first), texts, self.tree)
-        return typed_axes.by_key(typed_axes.parse_axis(text, self.tree) for text in params) | axes
+        params = grammar.sweeper_params(self.composer.groups_only(first), texts, self.tree)
+        return grammar.by_key(grammar.parse_axis(text, self.tree) for text in params) | axes
 
     def _refuse_clashing_files(self, whole: Any, axes: dict[str, Axis]) -> None:
         choices = whole.hydra.runtime.choices
         plugins = [f"{key}={choices[key]}" for key in ("hydra/launcher", "hydra/sweeper")]
-        hydra_settings.refuse_other_plugins(plugins, self.tree)
+        grammar.refuse_other_plugins(plugins, self.tree)
         if choices.get("experiment") and "experiment" in whole:
             raise mistakes.missing_package_line("The experiment, or a file that it extends,")
         if "sweep" in axes and "workload" in axes:
@@ -175,7 +172,7 @@ class Grid:
             return None
         first, config = self.cells[0], self.configs[0]
         sized = [[*self.default_sizes(config, on_cpu), *first] for on_cpu in (True, False)]
-        typed = [text for text in self.request.overrides if not hydra_settings.is_hydras(text)]
+        typed = [text for text in self.request.overrides if not grammar.is_hydras(text)]
         typed += [_axis_text(axis) for axis in self.request.axes]
         return output_folder(self.composer, key, [*self._samples(), *sized], typed)
 

@@ -20,8 +20,8 @@ from mlbench.core.errors import UserError
 from mlbench.core.point import Point, short_names, titles, varying
 from mlbench.plan.grammar import as_typed
 from mlbench.plan.grid import Grid
+from mlbench.plan.mistakes import refuse_labels_named_as_arguments
 from mlbench.plan.request import Override
-from mlbench.plan.signature import refuse_labels_named_as_arguments
 
 ONE_RANK = Override("device.count", 1, "+")
 

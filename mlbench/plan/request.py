@@ -58,8 +58,8 @@ def refuse_too_many(points: int) -> None:
     if points > MOST_POINTS:
         raise UserError(
             f"This sweep has {points:,} points, and the limit is {MOST_POINTS:,}. Narrow the grid, "
-            "or split it into several sweeps: mlbench.load reads them together. To search it for "
-            "the fastest setting, use tune."
+            "or split it into several sweeps: mlbench.load reads them together. A search "
+            "takes a larger grid: see --help."
         )
 
 
@@ -67,7 +67,7 @@ def refuse_too_long(key: str, values: int) -> None:
     if values > MOST_VALUES:
         raise UserError(
             f"{key} has {values:,} values. For a sweep the limit is {MOST_POINTS:,} points, and "
-            f"for tune {MOST_VALUES:,} values of each key. Give a narrower range, or a step."
+            f"for a search {MOST_VALUES:,} values of each key. Give a narrower range, or a step."
         )
 
 

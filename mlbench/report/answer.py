@@ -5,54 +5,29 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mlbench.core import point
-from mlbench.core.contract import SHAPE_CHANGED, ColumnStyle
-from mlbench.core.device_kinds import MIB
+from mlbench.core.contract import SHAPE_CHANGED
 from mlbench.report import text, trends
 from mlbench.report.ranks import has_scaling, ranks_answer
-from mlbench.report.text import INTERVAL, Titles, listed, with_total
+from mlbench.report.text import (
+    INTERVAL,
+    Titles,
+    baseline_ids,
+    does_other_work,
+    has_telling_memory_ratio,
+    ideals,
+    listed,
+    throughput_unit,
+    titles,
+    with_total,
+)
 from mlbench.results import deciding, rows, stats
 from mlbench.results.metrics import phase_column, rate_column
 from mlbench.results.rows import MeasuredResult, Result, only_measured
 from mlbench.results.steps import phase_times
 
 TOO_NOISY = "try a quieter machine or a far larger measure.seconds: it is too noisy to estimate one"
-_LEAST_BYTES = MIB // 10  # below this, a peak is a few stray scalars
 _WAITING_SHARE = 0.2
 _POINTS_TOLD = 3
-
-
-def titles(results: Sequence[Result]) -> Titles:
-    """What tells each point from the others."""
-    return dict(zip(results, point.titles([result.labels for result in results]), strict=True))
-
-
-def throughput_unit(results: Sequence[Result]) -> str | None:
-    """The unit in which to compare throughput, if the points' steps do unequal work."""
-    counts = [result.record.counts for result in only_measured(results)]
-    counts += filter(None, (result.record.baseline_counts for result in results))
-    if not counts:
-        return None
-    shared = [unit for unit in counts[0] if all(unit in own for own in counts)]
-    return shared[0] if any(len({own[unit] for own in counts}) > 1 for unit in shared) else None
-
-
-def baseline_ids(results: Sequence[Result]) -> set[str]:
-    return {result.record.baseline.id for result in results if result.record.baseline}
-
-
-def does_other_work(result: MeasuredResult) -> bool:
-    """Whether its step handles more or less than its baseline's."""
-    theirs = result.record.baseline_counts
-    return bool(theirs) and theirs != result.record.counts
-
-
-def has_telling_memory_ratio(result: MeasuredResult) -> bool:
-    baseline = result.record.baseline
-    peaks = (baseline and baseline.peak_bytes) or 0, result.record.memory.peak_bytes
-    if result.record.memory.untracked_bytes or (baseline and baseline.untracked_bytes):
-        return False
-    return "memory_ratio" in result.values and min(peaks) >= _LEAST_BYTES
 
 
 def answer(results: Sequence[Result]) -> list[str]:
@@ -133,18 +108,17 @@ def _speed(measured: Sequence[MeasuredResult], names: Titles) -> Iterator[str]:
     )
     baseline = _baseline_words(compared, measured, names)
     opening = "Of the points that do the baseline's work: " * (compared != with_verdict)
-    if len(slower) == len(compared):
-        yield opening + _all_slower(slower, baseline, names)
-        return
     if faster:
-        first = _fastest(faster, compared, measured, baseline, names)
+        sentence = _fastest(faster, compared, measured, baseline, names)
+    elif len(compared) == len(slower) == 1:
+        sentence = f"{names[slower[0]]} is slower, with {_cost(slower[0], baseline)}."
     else:
-        first = f"No point is shown to be faster than {baseline}."
+        sentence = f"No point is shown to be faster than {baseline}."
         if same:
-            first += f" The same within {stats.SAME_WITHIN:.0%}: {listed(same, names)}."
-    if slower:
-        first += f" Slower: {_with_ratios(slower, '', names)}."
-    yield opening + first
+            sentence += f" The same within {stats.SAME_WITHIN:.0%}: {listed(same, names)}."
+    if slower and len(compared) > 1:
+        sentence += f" Slower: {_with_ratios(slower, '', names)}."
+    yield opening + sentence
 
 
 def _unclear(measured: Sequence[MeasuredResult], names: Titles) -> Iterator[str]:
@@ -199,17 +173,12 @@ def _fastest(
     close = [r for r in rivals if (r.values["ratio_low"] or r.values["ratio"]) <= high]
     # Only ratios against one baseline rank the rows, and only if no row is left out of them.
     ranks_all = rows.have_one_baseline(measured) and not any(map(does_other_work, measured))
-    if any(result.values["ratio"] < ratio for result in rivals):
-        verb = "is faster"
-    elif ranks_all:
-        verb = "is fastest"
-    else:
-        verb = "gains most" if rivals else "is faster"
-    sentence = f"{names[best]} {verb}: {_cost(best, f'the step time of {baseline}')}."
+    is_fastest = ranks_all and not any(result.values["ratio"] < ratio for result in rivals)
+    sentence = f"{names[best]} is {'fastest' if is_fastest else 'faster'}: {_cost(best, baseline)}."
     if close:
         sentence += f" Too close to it to rank: {listed(close, names)}."
     shorter = [r for r in measured if r.values["step_ms"] < best.values["step_ms"]]
-    if verb == "is fastest" and (shorter := [r for r in shorter if r not in close]):
+    if is_fastest and (shorter := [r for r in shorter if r not in close]):
         sentence += _table_disagrees("fewer ms", shorter, names)
     return sentence
 
@@ -218,16 +187,6 @@ def _table_disagrees(better: str, others: Sequence[Result], names: Titles) -> st
     return (
         f" The table has {better} for {listed(others, names)}, "
         "but only the ratios allow for the machine's changing speed."
-    )
-
-
-def _all_slower(slower: Sequence[MeasuredResult], baseline: str, names: Titles) -> str:
-    least = min(slower, key=lambda result: result.values["ratio"])
-    if len(slower) == 1:
-        return f"{names[least]} is slower, with {_cost(least, f'the step time of {baseline}')}."
-    return (
-        f"Every point is slower than {baseline}. "
-        f"{names[least]} is nearest, with {_cost(least, 'its step time')}."
     )
 
 
@@ -248,11 +207,11 @@ def _with_ratios(results: Sequence[Result], prefix: str, names: Titles) -> str:
     return listed(results, said)
 
 
-def _cost(result: MeasuredResult, baseline_time: str) -> str:
+def _cost(result: MeasuredResult, baseline: str) -> str:
     """Its time and memory over the baseline's, and what it loses for them."""
     values = result.values
     ratio, interval = text.ratio(values["ratio"], values["ratio_low"], values["ratio_high"])
-    parts = [f"{ratio}× {baseline_time}", f"{INTERVAL} {interval}"]
+    parts = [f"{ratio}× the step time of {baseline}", f"{INTERVAL} {interval}"]
     return ", ".join([*parts, *_side_effects(result)])
 
 
@@ -342,28 +301,3 @@ def _same(labels: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
 def _steps(amount: float) -> int:
     """Whole steps, to two digits."""
     return math.ceil(float(f"{amount:.2g}"))
-
-
-def style(result: MeasuredResult, name: str) -> ColumnStyle:
-    return result.record.column_styles.get(name, ColumnStyle())
-
-
-def shown_facts(result: MeasuredResult) -> list[str]:
-    return [name for name in result.record.facts if _is_shown(result, name)]
-
-
-def shown_drift(result: MeasuredResult) -> list[str]:
-    return [name for name in result.record.drift if _is_shown(result, name)]
-
-
-def ideals(result: MeasuredResult) -> dict[str, float]:
-    """The columns that measure a loss against the baseline, each with its value for no loss."""
-    found = {name: style(result, name).ideal or 0 for name in shown_drift(result)}
-    for name in shown_facts(result):
-        if (ideal := style(result, name).ideal) is not None:
-            found[name] = ideal
-    return found
-
-
-def _is_shown(result: MeasuredResult, name: str) -> bool:
-    return name in result.values and style(result, name).shown

@@ -17,7 +17,6 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from mlbench.core.config import show
 from mlbench.core.point import varying
 from mlbench.report import text
-from mlbench.report.answer import baseline_ids, ideals, style, titles
 from mlbench.report.canvas import (
     GREY,
     NAMED_ROWS,
@@ -31,6 +30,7 @@ from mlbench.report.canvas import (
     scale,
 )
 from mlbench.report.ranks import has_scaling
+from mlbench.report.text import baseline_ids, ideals, style, titles
 from mlbench.results.columns import PART_COLUMNS
 from mlbench.results.metrics import busy_rounds, phase_column
 from mlbench.results.rows import (

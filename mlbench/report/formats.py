@@ -10,9 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from mlbench.report.sweeps import UNPAIRED, by_sweep
 from mlbench.report.table import Table, Tabulate
-from mlbench.report.text import printable
+from mlbench.report.text import UNPAIRED, by_sweep, printable
 from mlbench.results.folder import REPORT, SUMMARY, write_text
 from mlbench.results.frames import frame
 from mlbench.results.rows import Result

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from mlbench.core.device_kinds import MIB
 from mlbench.report import text
-from mlbench.report.answer import TOO_NOISY, titles
-from mlbench.report.sweeps import by_sweep
-from mlbench.report.text import INTERVAL
+from mlbench.report.answer import TOO_NOISY
+from mlbench.report.text import INTERVAL, by_sweep, titles
 from mlbench.results.deciding import overrides_to_decide
 from mlbench.results.rows import MeasuredResult, Result
 

@@ -15,10 +15,8 @@ from matplotlib import style
 
 from mlbench.core.config import show
 from mlbench.report import charts, text
-from mlbench.report.answer import titles
-from mlbench.report.sweeps import UNPAIRED, by_sweep
 from mlbench.report.table import Tabulate
-from mlbench.report.text import INTERVAL, with_total
+from mlbench.report.text import INTERVAL, UNPAIRED, by_sweep, titles, with_total
 from mlbench.results.rows import Result, frame_errors, only_measured
 
 _CHARTS = {

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from mlbench.core.errors import UserError
 from mlbench.report import charts
-from mlbench.report.sweeps import by_sweep
+from mlbench.report.text import by_sweep
 from mlbench.results.rows import Result, read
 
 __all__ = ["costs", "drift", "phases", "predicted_memory", "ratios", "rounds"]
@@ -49,7 +49,7 @@ def rounds(sweep: Sweep) -> Figure:
 
 
 def predicted_memory(sweep: Sweep) -> Figure:
-    """The parts of each peak that an estimate predicted, stacked, with the limit."""
+    """The parts of each predicted peak, stacked, with the limit."""
     return _drawn(charts.predicted_memory(_results(sweep)), "no point was predicted")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mlbench.core.config import rank_count
+from mlbench.core.device_kinds import MIB
 from mlbench.report import text
 from mlbench.report.text import INTERVAL, Titles, listed
 from mlbench.results import scaling, stats
@@ -19,7 +20,6 @@ _OPENINGS = {
     "slower": "More ranks lower the throughput",
     "unclear": "It is unclear whether more ranks raise the throughput",
 }
-_LEAST_MIB = 0.1  # below this, a peak is a few stray scalars
 
 
 def has_scaling(result: Result) -> bool:
@@ -94,22 +94,16 @@ def _worth(scaled: Sequence[MeasuredResult], names: Titles) -> Iterator[str]:
         found = [result for result in scaled if result.values["throughput_verdict"] == verdict]
         if not found:
             continue
-        best, *rest = sorted(found, key=lambda result: -result.values["throughput_ratio"])
+        best = max(found, key=lambda result: result.values["throughput_ratio"])
         values = best.values
         ratio, interval = text.ratio(
             *(values[f"throughput_ratio{e}"] for e in ("", "_low", "_high"))
         )
         interval = f"{INTERVAL} {interval}" if values["throughput_ratio_low"] else interval
-        sentence = (
+        yield (
             f"{opening}: {names[best]} gives {ratio}× that of one rank ({interval}), "
             f"a scaling efficiency of {_efficiency(best)}."
         )
-        said: Titles = {
-            r: f"{names[r]} ({text.number(r.values['throughput_ratio'])}×, "
-            f"{r.values[scaling.EFFICIENCY]:.0%})"
-            for r in rest
-        }
-        yield sentence + (f" Likewise {listed(rest, said)}." if rest else "")
 
 
 def _efficiency(result: MeasuredResult) -> str:
@@ -125,7 +119,8 @@ def _sharding(compared: Sequence[MeasuredResult], names: Titles) -> Iterator[str
     sharded = [
         result
         for result in filter(_is_sharded, compared)
-        if result.values.get("memory_ratio") and result.values["peak_mib"] >= _LEAST_MIB
+        if result.values.get("memory_ratio")
+        if result.values["peak_mib"] * MIB >= text.LEAST_PEAK_BYTES
     ]
     if not sharded:
         return

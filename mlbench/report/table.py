@@ -8,8 +8,10 @@ from enum import IntEnum, auto
 from mlbench.core.config import select, show
 from mlbench.core.point import varying
 from mlbench.report import ranks, text
-from mlbench.report.answer import (
-    answer,
+from mlbench.report.answer import answer
+from mlbench.report.text import (
+    INTERVAL,
+    Titles,
     baseline_ids,
     does_other_work,
     has_telling_memory_ratio,
@@ -18,8 +20,8 @@ from mlbench.report.answer import (
     shown_facts,
     throughput_unit,
     titles,
+    with_total,
 )
-from mlbench.report.text import INTERVAL, Titles, with_total
 from mlbench.results.metrics import main_stream_columns, phase_column, rate_column
 from mlbench.results.rows import MeasuredResult, Result, only_measured
 from mlbench.results.scaling import EFFICIENCY, EFFICIENCY_COLUMNS

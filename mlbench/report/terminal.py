@@ -12,10 +12,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from mlbench.report import text
-from mlbench.report.answer import titles
-from mlbench.report.sweeps import by_sweep
 from mlbench.report.table import Column, Rank, Table, Tabulate
-from mlbench.report.text import WIDTH, printable
+from mlbench.report.text import WIDTH, by_sweep, printable, titles
 from mlbench.results.rows import Result, only_measured
 
 _GAP = 2

@@ -1,17 +1,26 @@
-"""Numbers, points' names and users' text, as people read them."""
+"""What every medium says alike: numbers, the names of points and sweeps, and what a row shows."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from mlbench.core import point
 from mlbench.core.config import show
+from mlbench.core.contract import ColumnStyle
+from mlbench.core.device_kinds import MIB
 from mlbench.results import stats
 from mlbench.results.columns import Row
-from mlbench.results.rows import MeasuredResult, Result
+from mlbench.results.rows import MeasuredResult, Result, name_columns, only_measured
 
 WIDTH = 100
 UNKNOWN = "–"
 INTERVAL = f"{stats.LEVEL:.0%} interval"
+UNPAIRED = (
+    "These sweeps ran at different times, so their times were not paired and there is no verdict "
+    "between them. Each ratio is against a baseline of its own sweep."
+)
+LEAST_PEAK_BYTES = MIB // 10  # below this, a peak is a few stray scalars
 _NAMED = 3  # points that a sentence lists
 
 Titles = dict[Result, str]
@@ -80,3 +89,69 @@ def with_total(result: Result, row: Row, name: str) -> str:
     if value is None or total is None:
         return number(value)
     return f"{number(value)} of {number(total)}"
+
+
+def by_sweep(results: Sequence[Result]) -> dict[str, list[Result]]:
+    """Each sweep's results, with no column of another's, by the name that `read` made unique."""
+    sweeps = defaultdict(list)
+    for result in results:
+        sweeps[result.record.sweep.id].append(result)
+    return {own[0].values["sweep"]: name_columns(own) for own in sweeps.values()}
+
+
+def titles(results: Sequence[Result]) -> Titles:
+    """What tells each point from the others."""
+    return dict(zip(results, point.titles([result.labels for result in results]), strict=True))
+
+
+def throughput_unit(results: Sequence[Result]) -> str | None:
+    """The unit in which to compare throughput, if the points' steps do unequal work."""
+    counts = [result.record.counts for result in only_measured(results)]
+    counts += filter(None, (result.record.baseline_counts for result in results))
+    if not counts:
+        return None
+    shared = [unit for unit in counts[0] if all(unit in own for own in counts)]
+    return shared[0] if any(len({own[unit] for own in counts}) > 1 for unit in shared) else None
+
+
+def baseline_ids(results: Sequence[Result]) -> set[str]:
+    return {result.record.baseline.id for result in results if result.record.baseline}
+
+
+def does_other_work(result: MeasuredResult) -> bool:
+    """Whether its step handles more or less than its baseline's."""
+    theirs = result.record.baseline_counts
+    return bool(theirs) and theirs != result.record.counts
+
+
+def has_telling_memory_ratio(result: MeasuredResult) -> bool:
+    baseline = result.record.baseline
+    peaks = (baseline and baseline.peak_bytes) or 0, result.record.memory.peak_bytes
+    if result.record.memory.untracked_bytes or (baseline and baseline.untracked_bytes):
+        return False
+    return "memory_ratio" in result.values and min(peaks) >= LEAST_PEAK_BYTES
+
+
+def style(result: MeasuredResult, name: str) -> ColumnStyle:
+    return result.record.column_styles.get(name, ColumnStyle())
+
+
+def shown_facts(result: MeasuredResult) -> list[str]:
+    return [name for name in result.record.facts if _is_shown(result, name)]
+
+
+def shown_drift(result: MeasuredResult) -> list[str]:
+    return [name for name in result.record.drift if _is_shown(result, name)]
+
+
+def ideals(result: MeasuredResult) -> dict[str, float]:
+    """The columns that measure a loss against the baseline, each with its value for no loss."""
+    found = {name: style(result, name).ideal or 0 for name in shown_drift(result)}
+    for name in shown_facts(result):
+        if (ideal := style(result, name).ideal) is not None:
+            found[name] = ideal
+    return found
+
+
+def _is_shown(result: MeasuredResult, name: str) -> bool:
+    return name in result.values and style(result, name).shown

@@ -134,22 +134,14 @@ def _clause(along: Series, samples: Sequence[Sample], what: str, unit: str) -> s
     stride = 1 if is_whole else min(b - a for a, b in pairwise(places))
     each = f"each +{stride:g}"
     match pieces(samples):
-        case [line]:
-            if line.low <= 0 <= line.high:
-                return None
-            said = f"{each} in {key} {_change(line, stride, unit, f' of {what}')} {_span(line)}"
+        case [line] if not line.low <= 0 <= line.high:
+            return f"{each} in {key} {_change(line, stride, unit, f' of {what}')} {_span(line)}"
         case [first, second]:
-            said = (
+            return (
                 f"{what} is not a line in {key}: {each} {_change(first, stride, unit)} "
                 f"{_span(first)}, and {_change(second, stride, unit)} {_span(second)}"
             )
-        case _:
-            least, most = (
-                f"{text.number(sample.value)} {unit} at {show(sample.at)}"
-                for sample in (pick(samples, key=lambda s: s.value) for pick in (min, max))
-            )
-            said = f"{what} is not a line in {key}: it lies between {least} and {most}"
-    return said
+    return None
 
 
 def _change(piece: Piece, stride: float, unit: str, of_what: str = "") -> str:

@@ -14,7 +14,7 @@ from mlbench.core.point import Code, Point
 from mlbench.core.protocol import ClassInfo, Command, Failure, Machine, ReplyT
 from mlbench.launch.launcher import Launcher
 from mlbench.launch.server import Worker
-from mlbench.plan.signature import fitted_to_class
+from mlbench.plan.mistakes import fitted_to_class
 from mlbench.run import revisions
 
 

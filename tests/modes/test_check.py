@@ -7,7 +7,7 @@ import pytest
 from mlbench.core.device_kinds import KINDS
 from mlbench.launch import host
 from mlbench.modes import check
-from mlbench.modes.check import answers, resolution
+from mlbench.modes.check import answers
 from mlbench.modes.check.answers import (
     Answer,
     flops,
@@ -96,14 +96,14 @@ def test_a_gpu_gets_a_larger_step(monkeypatch, tmp_path):
     sweeps = Sweeps(None, tmp_path, [])
     sweeps.kind = KINDS["cuda"]
     monkeypatch.setattr(sweeps, "run", lambda workload, defaults: defaults)
-    assert {"+sweep.width=1024", "+sweep.sequences=32"} <= set(resolution.measure(sweeps))
+    assert {"+sweep.width=1024", "+sweep.sequences=32"} <= set(check.measure_resolution(sweeps))
 
 
 @pytest.fixture
 def one_failure(monkeypatch):
     """The command with nothing to measure, and one failed answer."""
-    for name in ("measure", "describe", "measure_rates", "describe_rates"):
-        monkeypatch.setattr(resolution, name, lambda _: [])
+    for name in ("measure_resolution", "describe_resolution", "measure_rates", "describe_rates"):
+        monkeypatch.setattr(check, name, lambda _: [])
     answers = [Answer("FLOPs", "failed", "1; the truth is 2")]
     monkeypatch.setattr("mlbench.modes.check.known_answers", lambda _: answers)
     return answers

@@ -82,8 +82,8 @@ def test_cuda_needs_no_card_and_the_answer_is_the_largest_that_fits(estimate, fa
 @pytest.mark.parametrize(
     ("overrides", "sentence"),
     [
-        (["+sweep.mib=30720,40960"], "No point fits in 24 GiB. The smallest is mib=30720"),
-        (["+sweep.mib=16,8"], "Every predicted mib fits in 24 GiB, up to 16,"),
+        (["+sweep.mib=30720,40960"], "No mib tried fits in 24 GiB."),
+        (["+sweep.mib=16,8"], "The largest mib tried that fits in 24 GiB is 16,"),
         (["+sweep.mib=20480,40960"], "No mib tried is sure to fit in 24 GiB. Close:"),
         (
             ["+sweep.mib=8,40960", "+tag=a,b"],

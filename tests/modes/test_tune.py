@@ -290,7 +290,7 @@ def test_a_sweep_does_not_ignore_tunes_keys_and_no_config_has_them(tmp_path):
 
 def test_the_command_resumes(tune, fake, command, monkeypatch):
     monkeypatch.setattr(session, "Launcher", lambda: contextlib.nullcontext(fake))
-    monkeypatch.setattr("mlbench.report.formats.write_summaries", None)
+    monkeypatch.setattr("mlbench.report.formats.write_summaries", lambda *_: None)
     fake.build_s = 1
     done = command("tune", *FAKE, "+sweep.batch=1,8", "tune.seconds=2", "hydra.sweep.dir=out")
     assert done.returncode == 1 and "resume out" in done.stderr

@@ -35,21 +35,26 @@ CURVES = {
 
 
 def search_through(trial_of, shape=(2,), sizes=SIZES, **options):
+    """As the tuner drives it. A race is four times as long, and so has half the noise."""
     trials = {}
     search = Search(sizes, shape, trials, **options)
-    while wave := search.next_settings():
-        assert not trials.keys() & set(wave)
-        trials |= {setting: trial_of(setting) for setting in wave}
-    return search
+    while True:
+        if wave := search.next_settings():
+            assert not trials.keys() & set(wave)
+            trials |= {setting: trial_of(setting, 1) for setting in wave}
+        elif wave := search.race():
+            trials |= {setting: trial_of(setting, 0.5)._replace(has_raced=True) for setting in wave}
+        else:
+            return search
 
 
 def planted(curve, limits, rng, noise=0.01, memory_shows=True):
-    def trial_of(setting):
+    def trial_of(setting, noise_share):
         size, flag = SIZES[setting.position], setting.variant[0]
         if size > limits[flag]:
             return Trial("oom")
         memory = 0.2 + 0.8 * (size + rng.gauss(0, 0.2)) / (limits[flag] + 0.5)
-        score = curve(size, flag) * math.exp(rng.gauss(0, noise))
+        score = curve(size, flag) * math.exp(rng.gauss(0, noise * noise_share))
         return Trial("ok", score, memory if memory_shows else rng.gauss(0.01, 1e-4))
 
     return trial_of
@@ -78,21 +83,21 @@ def test_a_clear_loser_gets_few_trials():
 
 def test_nothing_fits_after_one_trial_of_each_variant():
     for shape in [(2,), (3, 4)]:
-        search = search_through(lambda _: Trial("oom"), shape)
+        search = search_through(lambda *_: Trial("oom"), shape)
         assert search.ranking() == []
         assert [setting.position for setting in search.trials] == [0] * math.prod(shape)
 
 
 def test_a_batch_of_one_that_fails_does_not_end_the_search():
     trial_of = planted(lambda size, flag: saturating(size), [99], random.Random(0), noise=0)
-    search = search_through(lambda s: trial_of(s) if s.position else Trial("failed"), (1,))
+    search = search_through(lambda s, n: trial_of(s, n) if s.position else Trial("failed"), (1,))
     assert SIZES[search.ranking()[0].position] == 99
 
 
 def test_many_keys_are_changed_one_at_a_time():
     wanted = (1, 0, 2, 1, 37)
 
-    def trial_of(setting):
+    def trial_of(setting, _):
         misses = sum(abs(a - b) ** 0.5 for a, b in zip(setting.variant, wanted, strict=True))
         return Trial("ok", peaked(SIZES[setting.position]) * 0.9**misses)
 
@@ -103,7 +108,7 @@ def test_many_keys_are_changed_one_at_a_time():
 
 
 def test_the_fewest_steps_within_the_drift_limit_are_found():
-    def trial_of(setting):
+    def trial_of(setting, _):
         steps = setting.position + 1
         return Trial("ok" if steps >= 7 else "drifts", 1 / steps)
 

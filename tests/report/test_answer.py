@@ -45,7 +45,7 @@ def test_a_faster_row_with_another_baseline_leaves_no_fastest(tmp_path):
 def test_ratios_against_two_baselines_name_the_largest_gain(tmp_path):
     save(tmp_path, OLD, point({"v": "slow"}, [0.5] * 3), point({"v": "quick"}, [0.8] * 3))
     text = edited(tmp_path, 2, lambda record: record["baseline"].update(id="another"))
-    assert text.startswith("v=slow gains most: 0.500×") and "fastest" not in text
+    assert text.startswith("v=slow is faster: 0.500×") and "fastest" not in text
 
 
 def test_an_unclear_row_with_a_lower_ratio_leaves_no_fastest(said):
@@ -111,9 +111,8 @@ def test_noise_is_no_trend(said):
 
 
 def test_a_curve_gets_no_slope(said):
-    assert said(*along([1, 2, 3, 4, 5], [1, 4, 9, 16, 25])) == (
-        "Step time is not a line in n: it lies between 10.0 ms at 1 and 250 ms at 5."
-    )
+    text = said(*along([1, 2, 3, 4, 5], [1, 4, 9, 16, 25]))
+    assert "Slower: n=2 (4.00×)" in text and "adds about" not in text
 
 
 def test_a_fractional_key_goes_by_its_own_stride(said):
@@ -148,9 +147,7 @@ def test_compiling_pays_for_itself_when_it_is_the_baseline(said):
 
 def test_a_wide_range_does_not_hide_a_bend_at_its_start(said):
     text = said(*along([1, 2, 4, 1024], [1, 3, 2, 200]))
-    assert (
-        text == "Step time is not a line in n: it lies between 10.0 ms at 1 and 2,000 ms at 1024."
-    )
+    assert "Slower: n=2 (3.00×)" in text and "adds about" not in text
 
 
 def test_series_that_agree_share_a_sentence(said):

@@ -15,8 +15,8 @@ import mlbench
 from mlbench.core.config import flatten
 from mlbench.core.errors import UserError
 from mlbench.report.formats import csv
-from mlbench.report.sweeps import by_sweep
 from mlbench.report.table import table
+from mlbench.report.text import by_sweep
 from mlbench.results.rows import read, read_folder
 
 # Written by the first release. Never regenerate it: every later release must open it.

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import os
 import sys
 import tempfile
@@ -10,20 +11,28 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from mlbench import __version__
+from mlbench.core.config import Config
 from mlbench.core.errors import UserError
 from mlbench.launch.launcher import Launcher
-from mlbench.modes.check import resolution
 from mlbench.modes.check.answers import Answer, known_answers
 from mlbench.modes.check.sweeps import Sweeps
 from mlbench.report import text
+from mlbench.results import stats
+from mlbench.results.metrics import runs_on_host
 from mlbench.results.rows import Result
 from mlbench.run.progress import Progress
 
 USAGE = ("[key=value ...]", "test mlbench here, and say what it can resolve")
+PLANTED = 1.05
+# A difference is found 4 times in 5 once it lies this many half-widths beyond the threshold.
+_POWER = 1.4
+_MOST_RESOLVABLE = 0.25  # beyond this, no bearable budget helps
+_PRECISIONS = {"fp32": "fp32", "tf32": "tf32", "bf16_weights": "bf16", "fp16_weights": "fp16"}
 
 
 def main(options: argparse.Namespace, progress: Callable[[], Progress]) -> int:
@@ -31,14 +40,14 @@ def main(options: argparse.Namespace, progress: Callable[[], Progress]) -> int:
     _refuse_mistakes(typed, output)
     with tempfile.TemporaryDirectory(prefix="mlbench-check-") as scratch, Launcher() as launcher:
         sweeps = Sweeps(launcher, Path(scratch), typed, progress)
-        steps = resolution.measure(sweeps)
-        products = resolution.measure_rates(sweeps)
+        steps = measure_resolution(sweeps)
+        products = measure_rates(sweeps)
         print("Testing known answers. One point is meant to run out of memory.", file=sys.stderr)
         answers = known_answers(sweeps)
     lines = [
-        *resolution.describe(steps),
+        *describe_resolution(steps),
         "",
-        *resolution.describe_rates(products),
+        *describe_rates(products),
         "",
         "Known answers:",
     ]
@@ -121,3 +130,99 @@ def _create(path: Path, content: str) -> None:
         raise UserError(
             f"Cannot save {path}: {error.strerror}. Name a new file with --output."
         ) from None
+
+
+def measure_resolution(sweeps: Sweeps) -> list[Result]:
+    """A step, its twin, and the same with 5% more work."""
+    defaults = ["+sweep.passes=20,20,21", "measure.seconds=14", "measure.interval=0"]
+    if not sweeps.kind.is_host:  # a small layer would time only the host's launches
+        width = min(1024, sweeps.kind.matrix_size // 4)
+        defaults += [f"+sweep.width={width}", "+sweep.sequences=32"]
+    return sweeps.run("Repeated", defaults=defaults)
+
+
+def describe_resolution(results: Sequence[Result]) -> Iterator[str]:
+    for result in results:
+        if result.values["status"] != "ok":
+            yield f"The check could not run: {result.values['reason']}"
+            return
+    baseline, twin, planted = (result.values for result in results)
+    environment = results[0].record.environment
+    threads = text.count(environment.threads or 1, "thread")
+    yield (
+        f"{environment.gpu or environment.cpu}, {threads}: "
+        f"a {text.number(baseline['step_ms'])} ms transformer step, in {baseline['sets']} sets"
+    )
+    for name, row, truth in (
+        ("against itself", twin, 1.0),
+        ("with 5% more work", planted, PLANTED),
+    ):
+        ratio, interval = text.ratio(row["ratio"], row["ratio_low"], row["ratio_high"])
+        found = f"ratio {ratio} (95% interval {interval}), {row['verdict']}"
+        yield f"  {name:<18} {found}; the truth is {truth:g}"
+    yield ""
+    yield from _advice(twin, planted, results[0].record.config)
+    warnings = {w.kind: w.text for result in results for w in result.record.warnings}
+    yield from (f"warning: {warning}" for warning in warnings.values())
+
+
+def _advice(twin: dict[str, Any], planted: dict[str, Any], config: Config) -> Iterator[str]:
+    seconds, on_host = config["measure"]["seconds"], runs_on_host(config)
+    if twin["ratio_low"] is None:
+        yield "With so few sets there is no interval, and nothing is resolved. Try measure.sets=8."
+        return
+    # An estimate that missed its truth shows more error than its interval admits.
+    margin = max(
+        max(row["ratio_high"] / row["ratio"] - 1, abs(row["ratio"] / truth - 1))
+        for row, truth in ((twin, 1.0), (planted, PLANTED))
+    )
+    smallest = stats.MIN_EFFECT + _POWER * margin
+    if smallest > _MOST_RESOLVABLE:
+        cause = (
+            "Threads that wait for a busy core are the usual cause, so try device.threads=1, or"
+            if on_host
+            else "Another process on the GPU, or its changing clock, is the usual cause, so try"
+        )
+        yield (
+            f"Today this machine resolves only large differences: its ratios are out by up to "
+            f"{margin:.0%}. {cause} a quieter time."
+        )
+        return
+    yield (
+        f"Today this machine resolves a difference of about {smallest:.1%}, "
+        f"at measure.seconds={seconds:g}."
+    )
+    if smallest <= stats.SAME_WITHIN:
+        yield "There is nothing to change."
+    else:
+        longer = math.ceil(
+            seconds * (_POWER * margin / (stats.SAME_WITHIN - stats.MIN_EFFECT)) ** 2
+        )
+        other = "fewer threads with device.threads=1" if on_host else "a GPU that is not shared"
+        yield (
+            f"To resolve {stats.SAME_WITHIN:.0%}, try measure.seconds={longer}, a quieter time, or "
+            f"{other}."
+        )
+
+
+def measure_rates(sweeps: Sweeps) -> list[Result]:
+    counts = ["measure.seconds=1", "measure.sets=3", "measure.steps=null"]
+    axes = [f"+sweep.size={sweeps.kind.matrix_size}", f"precision={','.join(_PRECISIONS)}"]
+    return sweeps.run("MatrixProduct", *counts, *axes)
+
+
+def describe_rates(results: Sequence[Result]) -> Iterator[str]:
+    size = results[0].record.config["sweep"]["size"]
+    yield f"Products of two {size} × {size} matrices:"
+    for result in results:
+        values, name = result.values, _PRECISIONS[result.labels["precision"]]
+        if values["status"] != "ok":
+            yield f"  {name}  {values['status']}: {values['reason']}"
+            continue
+        line = f"  {name}  {text.number(values['flops_per_s'] / 1e9):>9} GFLOP/s"
+        if share := values.get("utilization_pct"):
+            line += f", {share:.0f}% of the datasheet's peak"
+        if any(warning.kind == "slow_half" for warning in result.record.warnings):
+            device = "CPU" if runs_on_host(result.record.config) else "GPU"
+            line += f", emulated: this {device} has no hardware for it"
+        yield line + (", under other processes' load" if values["under_load"] else "")

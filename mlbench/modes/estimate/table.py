@@ -8,9 +8,8 @@ from mlbench.core.config import show
 from mlbench.core.device_kinds import MIB, kind_named
 from mlbench.core.point import varying
 from mlbench.report import text
-from mlbench.report.answer import titles
 from mlbench.report.table import Column, Rank, Table, by_text, heading
-from mlbench.report.text import Titles, listed
+from mlbench.report.text import Titles, listed, titles
 from mlbench.results.columns import PART_COLUMNS
 from mlbench.results.predictions import LIBRARY_BYTES, POOL_SHARE, WORST_SHORTFALL, context_bytes
 from mlbench.results.rows import PredictedResult, Result, only_predicted
@@ -136,11 +135,6 @@ def _what_fits(judged: Sequence[Result], names: Titles) -> Iterator[str]:
     if len(names) == 1:
         [only] = judged
         yield f"{_SINGLE[only.values['fits']]} {_limit(judged)}, with {_peak(only)}."
-    elif all(result.values["fits"] == "no" for result in judged):
-        least = min(judged, key=_peak_mib)
-        which = "No point" if len(judged) == len(names) else "No predicted point"
-        smallest = f"The smallest is {names[least]}, with {_peak(least)}."
-        yield f"{which} fits in {_limit(judged)}. {smallest}"
     elif (key := _size_key(judged)) and len(series := _series(judged, key)) <= _MOST_SERIES:
         for others, own in series.items():
             sentence = _largest(own, key)
@@ -181,10 +175,10 @@ def _largest(rising: Sequence[Result], key: str) -> str:
         sentence = f"no {key} tried {'is sure to fit' if close else 'fits'} in {limit}."
     else:
         best = fitting[-1]
-        opening = f"the largest {key} tried that fits in {limit} is"
-        if fitting == rising:
-            opening = f"every predicted {key} fits in {limit}, up to"
-        sentence = f"{opening} {best.labels[key]}, with {_peak(best)}."
+        sentence = (
+            f"the largest {key} tried that fits in {limit} is {best.labels[key]}, "
+            f"with {_peak(best)}."
+        )
     if close:
         sentence += f" Close: {listed(close, {r: f'{key}={r.labels[key]}' for r in close})}."
     return sentence

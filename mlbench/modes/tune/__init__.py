@@ -1,4 +1,4 @@
-"""Which setting is fastest within limits? Runs trials, and then measures the best two again."""
+"""Which setting is fastest within limits? Search, race, and measure the best two again."""
 
 import math
 from collections.abc import Sequence
@@ -44,6 +44,7 @@ Examples:
 _TRIALS_SHARE = 0.4  # what the expected trials are given. Starting their workers takes more
 _FINAL_SHARE = 0.3  # what the search leaves for the best two
 _FINAL_MARGIN = 0.6  # of the time that is left, since the engine may overrun a budget
+_RACE_LENGTH = 2  # in trials
 _TRIAL_STEPS, _TRIAL_BUILDS = 7, 2  # the fewest of a trial with one set
 
 
@@ -138,7 +139,8 @@ class Tuner:
             if host.now() >= stop:
                 return False
             before = self._trials.all()
-            self._measure(wave, Effort(self._trial_s, stop, sets=1 if self._is_costly() else None))
+            seconds = self._trial_s * (_RACE_LENGTH if wave[0] in before else 1)
+            self._measure(wave, Effort(seconds, stop, sets=1 if self._is_costly() else None))
             if self._trials.all() == before:
                 return False
         return True
@@ -165,9 +167,9 @@ class Tuner:
 
     def _next_wave(self) -> list[Setting]:
         search = self._search()
-        if self._is_confirmed() and (wave := search.toward_largest(self._ranking()[0].variant)):
-            return wave
-        return search.next_settings()
+        if self._is_confirmed():  # a race would replace the records of the last timing
+            return search.toward_largest(self._ranking()[0].variant) or search.next_settings()
+        return search.next_settings() or search.race()
 
     def _is_confirmed(self) -> bool:
         finalists = self._search().ranking()[:2]

@@ -7,8 +7,7 @@ from mlbench.core import point
 from mlbench.core.config import show
 from mlbench.modes.tune.state import Drift, Tuning, is_latency, speedup, speedup_over
 from mlbench.report import text
-from mlbench.report.answer import has_telling_memory_ratio, titles
-from mlbench.report.text import INTERVAL
+from mlbench.report.text import INTERVAL, has_telling_memory_ratio, titles
 from mlbench.results import stats
 from mlbench.results.metrics import rate_column
 from mlbench.results.rows import MeasuredResult, Result, only_measured

@@ -24,6 +24,7 @@ _LEAST_SLOPE = 0.15  # even on a flat stretch, a wide gap may hide a peak
 _NOISE = 1.02
 _CONTENDERS = 3
 _FIRST_SIZES = (1, 2, 8)  # times the smallest, which may fail as batch norm does with one sample
+_RACERS, _RACE_WITHIN = 4, 1.06
 
 
 class Setting(NamedTuple):
@@ -35,6 +36,7 @@ class Trial(NamedTuple):
     outcome: Literal["ok", "drifts", "oom", "failed"]
     score: float = 0  # its speed over that of one fixed setting, in the same rounds
     memory: float = 0  # the share of the cap that it used
+    has_raced: bool = False
 
     @property
     def fits(self) -> bool:
@@ -141,6 +143,15 @@ class Search:
             if self._owed(setting.variant) <= max(0, self._trials_left()):
                 return [setting, *(other for other in ranked if other != setting)]
         return ranked
+
+    def race(self) -> list[Setting]:
+        """The front runners to time again side by side, unless the leader has had that."""
+        ranking = self.ranking()
+        if not ranking or self.trials[ranking[0]].has_raced:
+            return []
+        least = self.trials[ranking[0]].score / _RACE_WITHIN
+        close = [one for one in ranking[:_RACERS] if self.trials[one].score >= least]
+        return close if len(close) > 1 else []
 
     def limit(self, variant: Variant) -> Limit | None:
         """None while no size of the variant has fitted."""

@@ -22,9 +22,9 @@ class Attempt(Struct, kw_only=True):
 
     values: list[str]  # of the keys that vary, as typed
     reference: str  # whose output its drift is against
-    # Its speed over its baseline's in its trial. The last timing of the finalists replaces their
-    # records, but not this: it must not steer the search.
-    score: float | None = None
+    # Its speed over its baseline's, in its first trial and then in each race. The last timing of
+    # the finalists is not among them: it replaces their records, and must not steer the search.
+    scores: list[float] = []
     is_final: bool = False  # its record is from that last timing
 
 

@@ -8,6 +8,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import msgspec
@@ -130,15 +131,19 @@ class Trials:
         has_limit, is_batch = self._tuning.max_drift is not None, self.is_batch
         for setting, record in self.records.items():
             attempt = self._tuning.attempts[record.id]
-            if not isinstance(record, MeasuredRecord) or attempt.score is None:
+            if not isinstance(record, MeasuredRecord) or not attempt.scores:
                 trials[setting] = Trial("oom" if record.status == "oom" else "failed")
             elif (
                 not has_limit
                 or attempt.reference == self._candidates.reference(setting, is_batch).id
             ):
                 allowed = not has_limit or is_within(self.drift(setting), self._tuning.max_drift)
-                memory = self._used_bytes(setting) / self._cap_bytes
-                trials[setting] = Trial("ok" if allowed else "drifts", attempt.score, memory)
+                trials[setting] = Trial(
+                    "ok" if allowed else "drifts",
+                    fmean(attempt.scores[1:] or attempt.scores),  # the first chose it, and flatters
+                    self._used_bytes(setting) / self._cap_bytes,
+                    has_raced=len(attempt.scores) > 1,
+                )
         return trials
 
     def _used_bytes(self, setting: Setting) -> int:
@@ -182,11 +187,12 @@ class Trials:
             except UserError as error:
                 self._refused.add(setting)
                 self._tuning.refused[self._candidates.title(setting)] = str(error)
-        if effort.is_final and self.anchor and len(planned) > 1:
-            others = [(setting, point) for setting, point in planned if point.id != self.anchor.id]
-            if len(others) < len(planned):  # their records will hold the anchor's timings
-                self._tuning.attempts[self.anchor.id].is_final = True
-            planned = others
+        known = self.all()
+        for setting, point in list(planned):
+            is_anchor = self.anchor and point.id == self.anchor.id and setting in known
+            if is_anchor and len(planned) > 1:  # the others' records will hold its timings
+                planned.remove((setting, point))
+                self._note(self._tuning.attempts[point.id], 1, effort)
         self._measure(planned, effort)
 
     def take(self, record: Record) -> None:
@@ -203,24 +209,30 @@ class Trials:
             point.drift_reference.id,
         )
         found = speedup(record, self.batch_key) if isinstance(record, MeasuredRecord) else None
-        attempt.is_final = effort.is_final and found is not None
-        if not attempt.is_final:
-            attempt.score = found.value if found else None
+        if found:
+            self._note(attempt, found.value, effort)
+        else:
+            attempt.scores, attempt.is_final = [], False
         self.save_state()
 
     def save_state(self) -> None:
         self._tuning.enter_in(self._folder.manifest)
         self._folder.save_manifest()
 
+    def _note(self, attempt: Attempt, score: float, effort: Effort) -> None:
+        attempt.is_final = effort.is_final
+        if not effort.is_final:
+            attempt.scores.append(score)
+
     def _measure(self, planned: Sequence[tuple[Setting | None, Point]], effort: Effort) -> None:
-        self._running = {}
+        known, self._running = self.all(), {}
         anchor = self.anchor and _with_effort(self.anchor, effort)
         for setting, point in planned:
             reference = point
             if setting and (effort.is_final or self._tuning.max_drift is not None):
                 reference = self._candidates.reference(setting, self.is_batch)
-            if not effort.is_final and point.id in self._tuning.attempts:
-                self._tuning.attempts[point.id].score = None
+            if setting not in known and point.id in self._tuning.attempts:
+                self._tuning.attempts[point.id].scores = []
             baseline = anchor if anchor and anchor.id != point.id else None
             point = replace(
                 _with_effort(point, effort), baseline=baseline, drift_reference=reference
@@ -259,7 +271,7 @@ class Trials:
         for setting, point in earlier:
             record = self._saved[point.id]
             if isinstance(record, MeasuredRecord):
-                is_scored = setting is None or self._tuning.attempts[point.id].score
+                is_scored = setting is None or self._tuning.attempts[point.id].scores
                 awaits_baseline = self.baseline_record is None and point.id != baseline.id
                 if awaits_baseline or not is_scored:
                     continue
