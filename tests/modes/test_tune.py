@@ -210,7 +210,8 @@ def test_it_keeps_to_its_seconds_and_goes_on_where_it_stopped(tune, fake):
     found = tune(*SPACE, "tune.seconds=45")
     assert fake.now <= 45 and not found.answered and not fake.alive()
     assert "Unfinished: " in found.answer and "Measured again" in found.answer
-    done, before = set(probed(fake)), len(probed(fake))
+    finished = found.rows[found.rows.status != "interrupted"]
+    done, before = set(zip(finished.batch, finished.lean, strict=True)), len(probed(fake))
     resumed = tune(*SPACE, "tune.seconds=900")
     assert resumed.answered and (resumed.largest.batch, resumed.largest.lean) == (250, True)
     finalists = [
@@ -229,6 +230,17 @@ def test_a_trial_that_runs_over_is_ended(tune, fake):
     found = tune("+sweep.batch=1,2", "tune.seconds=30")
     assert fake.now <= 30 and not found.answered and not fake.alive()
     assert list(mlbench.load(found.folder).status) == ["ok", "interrupted"]
+
+
+def test_a_batch_too_slow_to_try_still_leaves_a_winner_that_was_measured_again(tune, fake):
+    def step_ms(worker):
+        fake.while_waiting()
+        return 2900 if worker.sweep["batch"] == 64 else 10
+
+    fake.step_ms = step_ms
+    found = tune("+sweep.batch=1,8,64", "tune.seconds=30")
+    assert fake.now <= 30 and found.best.batch == 8 and not found.answered
+    assert "Measured again" in found.answer and "largest batch is not yet known" in found.answer
 
 
 def test_a_lower_cap_is_searched_again(tune):

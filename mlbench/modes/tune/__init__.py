@@ -139,8 +139,11 @@ class Tuner:
             if host.now() >= stop:
                 return False
             before = self._trials.all()
-            seconds = self._trial_s * (_RACE_LENGTH if wave[0] in before else 1)
-            self._measure(wave, Effort(seconds, stop, sets=1 if self._is_costly() else None))
+            sets = 1 if self._is_costly() else None
+            if wave[0] in before:  # only a race repeats settings
+                self._measure(wave, Effort(_RACE_LENGTH * self._trial_s, stop, sets))
+            else:  # a wave that is cut short is lost whole, so costly trials go one at a time
+                self._measure(wave[:1] if sets else wave, Effort(self._trial_s, stop, sets))
             if self._trials.all() == before:
                 return False
         return True
