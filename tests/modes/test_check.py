@@ -17,6 +17,7 @@ from mlbench.modes.check.answers import (
     ratio_and_phases,
 )
 from mlbench.modes.check.sweeps import Sweeps
+from mlbench.run.progress import Progress
 
 COUNTS = ["measure.sets=3", "measure.steps=4", "measure.warmup=1", "measure.seconds=1"]
 
@@ -28,7 +29,7 @@ def planted(server, tmp_path, monkeypatch):
 
     def planted(name, *overrides):
         target = f"workload._target_=planted_faults.{name}"
-        return Sweeps(server, tmp_path, ["device=cpu", target, *COUNTS, *overrides])
+        return Sweeps(server, tmp_path, ["device=cpu", target, *COUNTS, *overrides], Progress)
 
     return planted
 
@@ -93,7 +94,7 @@ def test_a_precision_must_run_in_its_type(planted, monkeypatch, name, precision,
 
 
 def test_a_gpu_gets_a_larger_step(monkeypatch, tmp_path):
-    sweeps = Sweeps(None, tmp_path, [])
+    sweeps = Sweeps(None, tmp_path, [], Progress)
     sweeps.kind = KINDS["cuda"]
     monkeypatch.setattr(sweeps, "run", lambda workload, defaults: defaults)
     assert {"+sweep.width=1024", "+sweep.sequences=32"} <= set(check.measure_resolution(sweeps))

@@ -204,7 +204,7 @@ def test_read_together_each_figure_keeps_its_own_column(estimate, command, tmp_p
 def test_a_gate_never_passes_on_predictions(estimate, command, flag):
     estimate("+sweep.mib=8,16", "measure.memory_gib=1")
     gated = command("report", "out", flag, "100")
-    assert (gated.returncode, "undecided: it is an estimate" in gated.stdout) == (3, True)
+    assert (gated.returncode, "undecided: it holds predictions" in gated.stdout) == (3, True)
 
 
 def test_the_plot_stacks_the_parts_and_draws_the_limit(estimate):

@@ -21,7 +21,7 @@ from mlbench.modes.tune.space import Space
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Request
 from mlbench.results.schema import GpuState
-from mlbench.run import device_locks, session
+from mlbench.run import machines, session
 from mlbench.run.cluster import Needs, with_needs
 from mlbench.run.progress import Progress
 from mlbench.worker import ranks
@@ -97,7 +97,7 @@ def test_more_ranks_than_gpus_is_skipped(simulate, fake):
 def test_locks_and_footprints_cover_every_card(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,3")
     point = point_with("device=cuda", "device.index=1", "device.count=2")
-    assert device_locks._device_names(point) == ["cuda:5", "cuda:3"]
+    assert machines._device_names(point) == ["cuda:5", "cuda:3"]
     card = GIB + point.device_kind.context_bytes
     footprint = capacity.footprint(point, protocol.DeviceMemory(GIB, 0, 0), 100)
     assert footprint == {"host": 200, "cuda:1": card, "cuda:2": card}
