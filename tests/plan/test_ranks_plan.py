@@ -35,7 +35,7 @@ def takes_parallel(monkeypatch):
 
     def described(worker, command, *arguments):
         if isinstance(command, protocol.DescribeClass):
-            return protocol.ClassInfo(["device", "parallel"], [], True, None)
+            return protocol.ClassInfo(["device", "parallel"], [], True)
         return ask(worker, command, *arguments)
 
     monkeypatch.setattr(FakeWorker, "ask", described)

@@ -55,4 +55,4 @@ def test_a_search_and_an_estimate_of_format_2_keep_their_answers():
         table_of(read(FIXTURES / f"format_v2_{n}")[0]) for n in ("tune", "estimate")
     )
     assert search.to_paste == ["Overrides to paste: +sweep.batch_size=8"]
-    assert "fits in 1 GiB, up to 4096" in estimate.answer[0]
+    assert "fits in 1 GiB is 4096" in estimate.answer[0]
