@@ -82,8 +82,8 @@ def test_cuda_needs_no_card_and_the_answer_is_the_largest_that_fits(estimate, fa
 @pytest.mark.parametrize(
     ("overrides", "sentence"),
     [
-        (["+sweep.mib=30720,40960"], "No point fits in 24 GiB. The smallest is mib=30720"),
-        (["+sweep.mib=16,8"], "Every predicted mib fits in 24 GiB, up to 16,"),
+        (["+sweep.mib=30720,40960"], "No mib tried fits in 24 GiB."),
+        (["+sweep.mib=16,8"], "The largest mib tried that fits in 24 GiB is 16,"),
         (["+sweep.mib=20480,40960"], "No mib tried is sure to fit in 24 GiB. Close:"),
         (
             ["+sweep.mib=8,40960", "+tag=a,b"],
@@ -204,7 +204,7 @@ def test_read_together_each_figure_keeps_its_own_column(estimate, command, tmp_p
 def test_a_gate_never_passes_on_predictions(estimate, command, flag):
     estimate("+sweep.mib=8,16", "measure.memory_gib=1")
     gated = command("report", "out", flag, "100")
-    assert (gated.returncode, "undecided: it is an estimate" in gated.stdout) == (3, True)
+    assert (gated.returncode, "undecided: it holds predictions" in gated.stdout) == (3, True)
 
 
 def test_the_plot_stacks_the_parts_and_draws_the_limit(estimate):

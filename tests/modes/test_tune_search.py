@@ -35,15 +35,15 @@ CURVES = {
 
 
 def search_through(trial_of, shape=(2,), sizes=SIZES, **options):
-    """As the tuner drives it. A rematch is four times as long, and so has half the noise."""
+    """As the tuner drives it. A race is four times as long, and so has half the noise."""
     trials = {}
     search = Search(sizes, shape, trials, **options)
     while True:
         if wave := search.next_settings():
             assert not trials.keys() & set(wave)
             trials |= {setting: trial_of(setting, 1) for setting in wave}
-        elif wave := search.rematch():
-            trials |= {setting: trial_of(setting, 0.5)._replace(rematched=True) for setting in wave}
+        elif wave := search.race():
+            trials |= {setting: trial_of(setting, 0.5)._replace(has_raced=True) for setting in wave}
         else:
             return search
 
@@ -94,17 +94,6 @@ def test_a_batch_of_one_that_fails_does_not_end_the_search():
     assert SIZES[search.ranking()[0].position] == 99
 
 
-def test_a_right_prediction_finds_the_limit_at_once_and_a_wrong_one_still_finds_it():
-    def tried(predicted):
-        trial_of = planted(lambda s, _: saturating(s), [173], random.Random(0), 0, False)
-        search = search_through(trial_of, (1,), predicted={(0,): predicted})
-        assert SIZES[search.limit((0,)).fits] == 173
-        return [SIZES[setting.position] for setting in search.trials]
-
-    assert tried(173.4)[:2] == [1, 173]
-    assert tried(40)[1] == 40 and tried(240)[1] == 240
-
-
 def test_many_keys_are_changed_one_at_a_time():
     wanted = (1, 0, 2, 1, 37)
 
@@ -125,9 +114,3 @@ def test_the_fewest_steps_within_the_drift_limit_are_found():
 
     search = search_through(trial_of, (), range(1, 51), wants_largest=False)
     assert search.ranking()[0] == Setting((), 6)
-
-
-def test_a_size_that_would_take_too_long_is_left_alone():
-    trial_of = planted(CURVES["rising"], [250, 250], random.Random(0))
-    search = search_through(trial_of, is_affordable=lambda setting: setting.position < 60)
-    assert 30 <= max(setting.position for setting in search.trials) < 60

@@ -21,8 +21,7 @@ from mlbench.launch import host
 from mlbench.launch.server import OutOfTime
 from mlbench.modes.tune.search import Setting, Trial
 from mlbench.modes.tune.space import Candidates, Space
-from mlbench.modes.tune.speedup import is_latency, speedup
-from mlbench.modes.tune.state import Attempt, Drift, Tuning
+from mlbench.modes.tune.state import Attempt, Drift, Tuning, is_latency, speedup
 from mlbench.results.schema import MeasuredRecord, Record
 from mlbench.run import resume
 from mlbench.run.progress import Progress
@@ -94,11 +93,10 @@ class Trials:
     ) -> None:
         self._space, self._candidates, self._tuning = space, candidates, tuning
         self._recorder, self._folder, self._session = recorder, recorder.folder, session
-        self._clock, self.cap_bytes = clock, cap_bytes
+        self._clock, self._cap_bytes = clock, cap_bytes
         self.records: dict[Setting, Record] = {}
         self.baseline_record: Record | None = None
         self.anchor: Point | None = None
-        self.anchor_record: MeasuredRecord | None = None
         self._refused: set[Setting] = set()
         self._running: dict[str, tuple[Setting | None, Point, Effort]] = {}
         self._saved = self._folder.records()
@@ -143,12 +141,12 @@ class Trials:
                 trials[setting] = Trial(
                     "ok" if allowed else "drifts",
                     fmean(attempt.scores[1:] or attempt.scores),  # the first chose it, and flatters
-                    self.used_bytes(setting) / self.cap_bytes,
-                    rematched=len(attempt.scores) > 1,
+                    self._used_bytes(setting) / self._cap_bytes,
+                    has_raced=len(attempt.scores) > 1,
                 )
         return trials
 
-    def used_bytes(self, setting: Setting) -> int:
+    def _used_bytes(self, setting: Setting) -> int:
         """What the cap is held against: on a CPU, all that the process added."""
         record = self.records[setting]
         assert isinstance(record, MeasuredRecord)
@@ -252,7 +250,6 @@ class Trials:
             self.baseline_record = record
         if self.anchor is None and isinstance(record, MeasuredRecord):
             self.anchor = self._candidates.point(setting) if setting else self._candidates.baseline
-            self.anchor_record = record
 
     def _take_up_earlier(self) -> None:
         """Enter the folder's trials that hold for this command, the anchor first."""
