@@ -36,11 +36,16 @@ def mean_step(timing: Timing) -> Estimate | None:
     """The mean milliseconds of a step in a long run."""
     times = uneven.long_run_times(timing)
     values = np.concatenate(times)
-    weights = _weights(timing) * [timed.steps for one in timing.sets for timed in one.rounds]
+    weights = step_weights(timing)
     if (mean := np.average(values, weights=weights)) <= 0:
         return None
     rounds = Rounds(values / mean - 1, weights / weights.mean(), _set_numbers(times))
     return stats.estimate(float(mean), rounds, paired=False)
+
+
+def step_weights(timing: Timing) -> Array:
+    """Of each round, in a mean over the steps."""
+    return _weights(timing) * [timed.steps for one in timing.sets for timed in one.rounds]
 
 
 def ratio(own: Timing, baseline: Timing) -> Estimate | None:

@@ -114,7 +114,7 @@ def _step_times(timing: Timing) -> dict[str, Any]:
         row |= {"step_ms": row["step_median_ms"], "step_mean_ms": mean_ms}
         return row | {column: median(times) for column, times in phases.items()}
     # Each phase has the share of the step that it had in the rounds.
-    weights = [timed.steps for timed in rounds]
+    weights = comparison.step_weights(timing).tolist()
     in_rounds_ms = fmean(flat(step_times(timing)), weights)
     scale = mean_ms / in_rounds_ms if in_rounds_ms > 0 else 1
     means = {column: scale * fmean(times, weights) for column, times in phases.items()}

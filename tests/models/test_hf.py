@@ -339,7 +339,7 @@ def test_a_sweep_has_one_commit_and_is_measured_again_at_another(simulate, fake,
     def answer(worker, command, *rest, **options):
         match command:
             case protocol.DescribeClass():
-                return protocol.ClassInfo(["device", "model"], [], True, None)
+                return protocol.ClassInfo(["device", "model"], [], True)
             case protocol.Preflight():
                 return {"model.commit": found.pop(0)}
         return ask(worker, command, *rest, **options)

@@ -6,15 +6,15 @@ import torch
 from safetensors.torch import load_file
 from smolvla_files import NEW, OLD, POST_STATISTICS, contents, copy_of, edit_tensors, reference
 
+from mlbench.cli.asking import ask
 from mlbench.core.errors import UserError
 from mlbench.models.smolvla import SmolVLA, cast
-from mlbench.modes.cast import main
 
 WEIGHTS, BIAS = "model.safetensors", "model.state_proj.bias"
 
 
 def run(source, destination, *options):
-    assert main([str(source), str(destination), *(options or ["--dtype", "fp16"])]) == 0
+    assert ask(["cast", str(source), str(destination), *(options or ["--dtype", "fp16"])]) == 0
     return json.loads((destination / "cast.json").read_text())
 
 

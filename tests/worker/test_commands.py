@@ -27,8 +27,7 @@ from mlbench.core.protocol import Columns
 from mlbench.worker import processes
 from mlbench.worker.commands import Responder, failure_from
 from mlbench.worker.hooks import Hooks
-from mlbench.worker.setup import describe_class, seed
-from mlbench.workloads.known import Repeated
+from mlbench.worker.setup import seed
 
 USERS_FILE = """
 import torch, mlbench
@@ -152,8 +151,7 @@ def test_every_command_works_with_only_torch_installed(tmp_path, bare_worker):
     assert replies["CheckPrecision"] == []
     assert replies["Examine"] == Columns({"rows": 2})
     assert replies["MeasureDrift"] == Columns({"drift_max": 0, "drift_rel": 0})
-    users = protocol.SourceFile("users.py", replies["DescribeClass"].file_digest)
-    assert replies["ListImports"].files["users"] == users
+    assert replies["ListImports"].files["users"].path == "users.py"
     assert replies["ListImports"].files.keys() == {"users", "sitecustomize"}
 
 
@@ -165,10 +163,6 @@ def test_the_server_does_not_import_torch_by_itself():
 def test_a_command_out_of_order_names_what_is_missing():
     with pytest.raises(RuntimeError, match="Build came before Configure"):
         Responder(heartbeat=lambda: None).answer(protocol.Build())
-
-
-def test_mlbenchs_own_classes_have_no_file_digest():
-    assert describe_class(Repeated).file_digest is None
 
 
 def test_numpy_is_seeded_too():

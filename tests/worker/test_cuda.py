@@ -156,9 +156,7 @@ def test_an_old_card_defaults_to_fp16_and_skips_tf32(fake):
     def plan(machine, *words):
         grid = Grid(Request([*FAKE, "rules.gpu=['precision=bf16']", *words]))
         with Preflight(fake, {}, machine) as preflight:
-            preflight._describe = lambda _: protocol.ClassInfo(
-                ["device", "precision"], [], True, None
-            )
+            preflight._describe = lambda _: protocol.ClassInfo(["device", "precision"], [], True)
             return Planner(grid, preflight, "cuda").plan()[0]
 
     old, new = one_card("bf16", "tf32"), one_card()

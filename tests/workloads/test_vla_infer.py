@@ -22,11 +22,11 @@ from smolvla_files import (
 )
 from training_support import built_from
 
+from mlbench.cli.asking import ask
 from mlbench.core import phases
 from mlbench.core.errors import UserError
 from mlbench.data.lerobot import Dataset
 from mlbench.models.smolvla import SmolVLA
-from mlbench.modes import cast
 from mlbench.worker.setup import preflight
 from mlbench.workloads.vla_infer import ActionDrift, VLAInfer
 
@@ -156,7 +156,7 @@ def test_each_precision_holds_its_dtypes_and_drifts_a_little(precision, dtypes):
 
 
 def test_a_cast_copy_drifts_a_little_from_its_original(tmp_path):
-    cast.main([str(NEW), str(tmp_path / "copy"), "--dtype", "fp16"])
+    ask(["cast", str(NEW), str(tmp_path / "copy"), "--dtype", "fp16"])
     copy = make(checkpoint=tmp_path / "copy", precision="stored", frames=1)
     original = make(checkpoint=NEW, precision="stored", frames=1)
     assert copy.facts()["weight_mib"] == original.facts()["weight_mib"] / 2

@@ -51,7 +51,7 @@ def predict(server, config_of, tmp_path):
     ],
 )
 def test_the_cpu_is_predicted_as_it_is_measured(words, predict, server, config_of, tmp_path):
-    server.preload(["mlbench.workloads.causal_lm"])
+    server.preload(Launch(None, {}), ["mlbench.workloads.causal_lm"])
     words += " device=cpu"
     with server.start(Launch(None, {})) as worker:
         worker.ask(protocol.Configure(config_of(words), None, str(tmp_path)))
