@@ -1,15 +1,14 @@
 # @package _global_
 workload:
-  _target_: mlbench.workloads.script.Script
-  command: ??? # the words after --, as in [train.py, --batch-size, "{batch}"]
+  _target_: mlbench.agent.script.Script
+  command: ??? # the words after --, as in [python, train.py, --batch-size, "{batch}"]
+  step: null # update, backward, batch, forward, or a line such as train.py:42; null finds it
+  guard: auto # what keeps your files safe: overlay, confine or none; auto takes the best here
+  network: false # true lets the command download, and upload
 
 rules:
-  question: What does a step of your training script cost, from one update to the next?
-  columns: [data_ms, backward_ms, optimizer_ms, samples_per_s]
+  question: What does a step of your script cost?
+  columns: [data_ms, forward_ms, backward_ms, optimizer_ms, samples_per_s]
   own_setup: true
   waits:
     data: Try more DataLoader workers, persistent_workers=True, or less work for each sample.
-  caution: >-
-    The script really runs, several times. Its file writes go to a scratch folder, but mlbench
-    cannot guard what a subprocess writes, a remote store such as S3, or a library that opens files
-    from C, such as h5py, LMDB or OpenCV.

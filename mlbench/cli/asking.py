@@ -58,7 +58,7 @@ def resume(argv: list[str]) -> int:
 
 
 def run_and_show(mode: session.Mode, quiet: bool = False) -> session.Outcome:
-    _warn([*mode.grid.warnings, *sorted(mode.grid.cautions)])
+    _warn(mode.grid.warnings)
     with Progress() if quiet else TerminalProgress() as progress:
         outcome = session.run(mode, progress, summarize=True)
     if outcome.results and not quiet:

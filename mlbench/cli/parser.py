@@ -63,10 +63,6 @@ def with_script_as_overrides(argv: list[str]) -> list[str]:
         key, _, value = word.partition("=")
         if key == "workload.command" or (key == "workload" and value != "script"):
             raise UserError(f"The command after -- is the workload. Remove {word}.")
-    if _sets_variable(command[0]):
-        raise UserError(
-            f"No shell runs the command. Move {command[0]} before --, as +env.vars.{command[0]}."
-        )
     words = ",".join(quoted(uninterpolated(word)) for word in command)
     return [*own, "workload=script", f"workload.command=[{words}]"]
 

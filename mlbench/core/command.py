@@ -1,12 +1,24 @@
-"""The command of `workload=script`: words in which a sweep key in braces stands for its value."""
+"""A user's command: its words, and what the parent and the agents inside it tell each other."""
 
+import contextlib
+import mmap
+import os
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from mlbench.core.config import show
+from mlbench.core.config import Config, select, show
+
+GUARDS = ("auto", "overlay", "confine", "none")
+# What can end a step, the least telling first. A script is measured by the last that it has.
+STEP_KINDS = ("forward", "batch", "backward", "update")
+STEP_LINE = re.compile(r"(.+\.py):([1-9][0-9]*)")
 
 _NAME_IN_BRACES = re.compile(r"(?<!\$)\{([\w-]+)\}")
+_ONLY_A_VALUE = re.compile(r"(-[^=]*=)?\{([\w-]+)\}")
 
 
 def names_in(command: Sequence[str]) -> list[str]:
@@ -14,10 +26,70 @@ def names_in(command: Sequence[str]) -> list[str]:
     return [name for word in command for name in _NAME_IN_BRACES.findall(str(word))]
 
 
-def fill(command: Sequence[str], values: Mapping[str, Any]) -> list[str]:
-    """Each word stays one word, whatever a value holds. Other braces pass through."""
+def filled_command(config: Config) -> list[str]:
+    """The words with the sweep's values, as typed. A value that is empty leaves its word out."""
+    values = {name: show(value) for name, value in config["sweep"].items()}
+    values |= select(config, "workload.typed", {})
+    words = []
+    for word in map(show, config["workload"]["command"]):
+        alone = _ONLY_A_VALUE.fullmatch(word)
+        if not (alone and values.get(alone[2]) == ""):
+            words.append(_NAME_IN_BRACES.sub(lambda match: values.get(match[1], match[0]), word))
+    return words
 
-    def value(match: re.Match[str]) -> str:
-        return show(values[match[1]]) if match[1] in values else match[0]
 
-    return [_NAME_IN_BRACES.sub(value, show(word)) for word in command]
+@dataclass
+class Orders:
+    """For every Python process of one run of a command."""
+
+    config: Config
+    cwd: str  # where the command started
+    guard: str  # the tier
+    step: str | None  # a kind, or FILE:LINE with an absolute path. None until it has been found
+    watches_memory: bool
+    cache: str  # the compiler's folder
+    scratch: str  # where a write is real, and harmless
+    side: Mapping[str, Any] | None  # the fields of a Side
+    group: Mapping[str, Any] | None  # the fields of a Rank, if mlbench started the ranks
+
+
+@dataclass
+class Hello:
+    """An agent's first message, sent at the end of the script's start."""
+
+    pid: int
+    rank: int
+    ranks: int
+    startup_bytes: int  # that Python and torch took, before the script made anything
+
+
+class Board:
+    """A few numbers that all processes of a run share, and can read without a system call."""
+
+    PAUSED_S, STEPS, BEST_KIND, HAS_DECIDED, WAS_CUT, HAS_TORCH = range(6)
+
+    def __init__(self, folder: Path) -> None:
+        with open(folder / "board", "a+b") as file:
+            file.truncate(mmap.PAGESIZE)
+            self.numbers = memoryview(mmap.mmap(file.fileno(), mmap.PAGESIZE)).cast("d")
+
+    @property
+    def best_kind(self) -> str | None:
+        """The most telling kind of step that any process has seen."""
+        return (None, *STEP_KINDS)[int(self.numbers[self.BEST_KIND])]
+
+    def note_kind(self, kind: str) -> None:
+        rank = STEP_KINDS.index(kind) + 1
+        self.numbers[self.BEST_KIND] = max(self.numbers[self.BEST_KIND], rank)
+
+
+@contextlib.contextmanager
+def socket_address(folder: Path) -> Iterator[str]:
+    """Where the parent listens. An address has about 100 bytes, which TMPDIR alone can exceed."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield (
+            f"/proc/self/fd/{descriptor}/agents" if sys.platform == "linux" else f"{folder}/agents"
+        )
+    finally:
+        os.close(descriptor)

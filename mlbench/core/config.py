@@ -52,7 +52,6 @@ class Rules(TypedDict):
     hours: dict[str, float]
     config_columns: dict[str, str]
     own_setup: NotRequired[bool]
-    caution: NotRequired[str]
     waits: NotRequired[dict[str, str]]
     streams: NotRequired[dict[str, dict[str, str]]]
 

@@ -71,10 +71,6 @@ class FullWorkload(Workload, Protocol):
         `compile` and `sweep`.
         """
 
-    @staticmethod
-    def find_device(**arguments: Any) -> str:
-        """For `rules.own_setup`: the device that it chooses when it is left to."""
-
 
 def refuse_lazy(result: object, call: str) -> None:
     """`result` is what `call` returned."""

@@ -1,5 +1,20 @@
 """The exceptions that are shown as a sentence, without a traceback."""
 
+# CPU and MPS raise a plain RuntimeError, and so do some CUDA libraries.
+HOST_IS_FULL = (
+    "DefaultCPUAllocator: can't allocate memory",
+    "DefaultCPUAllocator: not enough memory",
+    "std::bad_alloc",
+    "HOST_ALLOCATION_FAILED",  # cuDNN 9
+)
+DEVICE_IS_FULL = (
+    "out of memory",  # CUDA's runtime and driver, Triton and MPS
+    "_STATUS_ALLOC_FAILED",  # cuBLAS, cuSOLVER, cuSPARSE and cuDNN 8
+    "DEVICE_ALLOCATION_FAILED",  # cuDNN 9
+    "CUFFT_ALLOC_FAILED",
+    "Invalid buffer size",  # one tensor is over Metal's limit
+)
+
 
 class UserError(ValueError):
     """Bad input. The message names the cause and the fix."""

@@ -7,7 +7,9 @@ waits for the `Decision`.
 
 import dataclasses
 import json
+import os
 import signal
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, get_args
@@ -19,7 +21,6 @@ FailedStatus = Literal["skipped", "oom", "timeout", "error", "interrupted"]
 ReplyT = TypeVar("ReplyT")
 
 HEARTBEAT, VOTE, DONE, FAILED = "heartbeat", "vote", "done", "failed"
-GROUP_VARIABLE = "MLBENCH_GROUP"  # in a rank's environment: a name that only its group has
 STACK_SIGNAL = signal.SIGURG  # has a rank write its stack. It is harmless to any other process
 
 
@@ -119,6 +120,25 @@ class Rank:
     def stack_file(self) -> str:
         return f"{self.folder}/stack{self.index}.txt"
 
+    def variables(self) -> dict[str, str]:
+        """Those that torchrun would give it."""
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        return {
+            **dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], str(self.index)),
+            **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], str(self.count)),
+            "GROUP_RANK": "0",
+            "GROUP_WORLD_SIZE": "1",
+            "ROLE_NAME": "default",
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(self.port),
+            "TORCHELASTIC_RUN_ID": os.path.basename(self.folder),
+            "TORCHELASTIC_RESTART_COUNT": "0",
+            "TORCHELASTIC_MAX_RESTARTS": "0",
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+            "TORCH_NCCL_ENABLE_MONITORING": "0",  # it takes a stopped process for a hung one
+        }
+
 
 @dataclass
 class ClassInfo:
@@ -213,6 +233,8 @@ class Probe:
     always_drift: bool
     helpers: int  # child processes, or else Python threads, that work beside the step
     overhead_bytes: int = 0  # the most host memory that imports, compiling and watching explain
+    versions: dict[str, str | None] = field(default_factory=dict)  # of a command's own Python
+    ranks: int = 1
 
 
 @dataclass
@@ -324,10 +346,7 @@ class Preflight(Command[dict[str, Any]]):
 
 @dataclass
 class FindDevice(Command[str]):
-    """Run a workload that chooses its own device, and name that. The worker is then used up."""
-
-    config: Config
-    cache: str
+    """For a command, after `Configure`: its kind of device, and a card's UUID after a colon."""
 
 
 @dataclass
@@ -382,6 +401,7 @@ class Build(Command[None]):
 @dataclass
 class RunProbe(Command[Probe]):
     seconds: float  # for the warm-up
+    most_warmup: int | None = None  # steps, for a script that has few
 
 
 # Commands that follow a build.

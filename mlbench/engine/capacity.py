@@ -36,6 +36,10 @@ class Capacity:
         """The card of each of its ranks, or none."""
         return [self._gpus[name] for name in _memory_names(point) if name in self._gpus]
 
+    def memory_of(self, point: Point) -> DeviceMemory | None:
+        """Of its first card, as NVML has it. A command opens its card only as it runs."""
+        return next((gpu.memory() for gpu in self.gpus(point)), None)
+
     @contextmanager
     def occupied(self, point: Point, memory: DeviceMemory | None) -> Iterator[None]:
         """The life of one of the point's workers, which saw `memory` as it started."""
@@ -74,7 +78,7 @@ class Capacity:
         elif name in self._gpus and (reported := self._gpus[name].free_bytes()) is not None:
             free = reported
         else:
-            free = self._free_when_alone[name] - sum(held.values())
+            free = self._free_when_alone.get(name, 0) - sum(held.values())
         return free + sum(held.get(measurement, 0) for measurement in group)
 
 
@@ -95,9 +99,10 @@ def asked_cap(point: Point) -> int | None:
     return None if gib is None else int(gib * GIB)
 
 
-def footprint(point: Point, device: DeviceMemory | None, process_bytes: int) -> dict[str, int]:
+def footprint(
+    point: Point, device: DeviceMemory | None, process_bytes: int, ranks: int = 1
+) -> dict[str, int]:
     """The bytes that one worker takes, by each memory's name. Each rank counts as the worst."""
-    ranks = point.placement.ranks
     on_device = (device.reserved if device else 0) + point.device_kind.context_bytes
     if point.device_kind.own_memory:
         return {_HOST: ranks * process_bytes} | dict.fromkeys(_memory_names(point), on_device)

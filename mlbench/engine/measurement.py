@@ -71,14 +71,14 @@ class Measurement:
     @property
     def counts(self) -> dict[str, int | float]:
         """What all its ranks handle in a step, by unit."""
-        ranks = self.point.placement.ranks
+        ranks = self.probed.probe.ranks
         return {unit: ranks * count for unit, count in self.probed.probe.counts.items()}
 
     @property
     def flops(self) -> Flops:
         """Of all its ranks."""
         one = self.probed.flops
-        total = None if one.flops is None else self.point.placement.ranks * one.flops
+        total = None if one.flops is None else self.probed.probe.ranks * one.flops
         return Flops(total, one.flops_reason, one.attention)
 
     @property

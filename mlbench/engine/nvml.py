@@ -6,6 +6,7 @@ from typing import Any
 
 import pynvml
 
+from mlbench.core.protocol import DeviceMemory
 from mlbench.results.schema import POWER_CAP, GpuState
 
 # nvml.h: the fields that count the nanoseconds for which the clocks were held down. The first two
@@ -27,6 +28,10 @@ class Gpu:
 
     def free_bytes(self) -> int | None:
         return getattr(self._ask("MemoryInfo"), "free", None)
+
+    def memory(self) -> DeviceMemory | None:
+        found = self._ask("MemoryInfo")
+        return found and DeviceMemory(0, found.free, found.total)
 
     def slowed_ns(self) -> dict[int, int]:
         """The running totals, by field, of the slowdowns that this card counts."""

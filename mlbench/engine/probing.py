@@ -17,7 +17,7 @@ from mlbench.engine.budget import LONG_STEP_S, PROBE_SHARE, Pace
 from mlbench.engine.measurement import Findings, Measurement
 from mlbench.engine.starting import Kept, Starter
 from mlbench.launch import host
-from mlbench.launch.ranks import AnyWorker
+from mlbench.launch.launcher import AnyWorker
 from mlbench.results.schema import Profile
 
 TRACE = "trace.json"
@@ -155,12 +155,16 @@ class Prober:
             modules = worker.ask(protocol.ListModules())
             measurement.modules = {name.partition(".")[0] for name in modules}
             starter.launcher.preload(starter.launcher.launch_of(point.config), modules)
-            profile = _profile(worker, pace, measurement) if point.measure["profile"] else None
+            profile = (
+                _profile(worker, pace, measurement, starter.scratch(point))
+                if point.measure["profile"]
+                else None
+            )
             flops = _flops(worker, probe, pace, 2.5 * seconds)
             if not worker.has_failed:
                 measurement.precision_warnings = worker.ask(protocol.CheckPrecision())
             on_host = process_bytes + worker.startup_bytes
-            footprint = capacity.footprint(point, probe.device_memory, on_host)
+            footprint = capacity.footprint(point, probe.device_memory, on_host, probe.ranks)
             measurement.findings = Findings(probe, process_bytes, footprint, pace, flops, profile)
             if not worker.has_failed and self._is_worth_keeping(measurement):
                 worker.pause()
@@ -255,12 +259,15 @@ def differing_task_key(baseline: Measurement, other: Measurement) -> str | None:
     return next((key for key in ours if ours[key] != theirs[key]), None)
 
 
-def _profile(worker: AnyWorker, pace: Pace, measurement: Measurement) -> Profile:
+def _profile(worker: AnyWorker, pace: Pace, measurement: Measurement, scratch: Path) -> Profile:
+    """The trace is written in `scratch`, since a command's guard allows no other place."""
+    scratch.mkdir(exist_ok=True)
     steps = 3 if pace.step_s < LONG_STEP_S else 1
     try:
-        operators = worker.ask(protocol.Trace(steps, str(measurement.folder / TRACE)))
+        operators = worker.ask(protocol.Trace(steps, str(scratch / TRACE)))
     except Failure as failure:
         return Profile(trace=None, reason=failure.reason or "out of memory")
+    shutil.move(scratch / TRACE, measurement.folder / TRACE)
     note = None if measurement.point.device_kind.is_profiled else _HOST_TIMES
     return Profile(trace=TRACE, operators=operators, note=note)
 

@@ -48,6 +48,7 @@ class Turn:
             steps = findings.pace.warmup if fixed is None else fixed
         warmup = self.worker.ask(protocol.WarmUp(steps, watch_backlog=findings.pace.helpers > 0))
         self.worker.find_children()
+        self.timed.pid = self.worker.pid  # a command has one only once it runs
         self.cpu_s, self._graphs = warmup.cpu_s, warmup.graphs
         self.timed.warmup_ms += warmup.steps_ms
         measurement.time_spent.starting_s += host.now() - began

@@ -10,8 +10,7 @@ from mlbench.core.protocol import Configure, Failure, ListImports, SourceFile
 from mlbench.engine import capacity
 from mlbench.engine.measurement import Measurement
 from mlbench.launch import host
-from mlbench.launch.launcher import Launcher
-from mlbench.launch.ranks import AnyWorker
+from mlbench.launch.launcher import AnyWorker, Launcher
 from mlbench.results.folder import LOG
 
 
@@ -68,6 +67,7 @@ class Starter:
                 device_memory = worker.ask(
                     Configure(point.config, point.code.pickled, cache, cap, host_memory.free)
                 )
+                device_memory = device_memory or self.capacity.memory_of(point)
                 worker.set_startup_aside()
                 worker.cap = capacity.host_cap(point, host.memory())
                 with self.capacity.occupied(point, device_memory):

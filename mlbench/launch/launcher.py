@@ -1,19 +1,37 @@
 """All that starts one worker, and the one object that starts it."""
 
 import json
+import os
+import shutil
+import sys
+import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from mlbench.core.config import Config, has_process_group, rank_count, select, variables
-from mlbench.core.protocol import Side
-from mlbench.launch import host
-from mlbench.launch.other_python import find_python
-from mlbench.launch.ranks import AnyWorker, Ranks
-from mlbench.launch.revisions import Revisions, clear_abandoned, words_of
+from mlbench.core.command import filled_command
+from mlbench.core.config import (
+    Config,
+    has_own_setup,
+    has_process_group,
+    rank_count,
+    select,
+    variables,
+)
+from mlbench.core.errors import UserError
+from mlbench.core.protocol import Rank, Side
+from mlbench.launch import host, runs
+from mlbench.launch.command import CommandWorker, Known, Program
+from mlbench.launch.other_python import OtherPython, find_python
+from mlbench.launch.ranks import Ranks, reserved_port
+from mlbench.launch.revisions import Revisions, words_of
+from mlbench.launch.scratch import Scratch, clear_abandoned
 from mlbench.launch.server import START_S, ForkServer, Worker
+
+AnyWorker = Worker | Ranks | CommandWorker
 
 
 @dataclass(frozen=True)
@@ -23,6 +41,7 @@ class Launch:
     side: Side | None = None  # the revision's folder
     ranks: int | None = None  # None where there is no process group
     timeout: float = START_S
+    program: Program | None = None  # a user's command, with its guard
 
 
 class Launcher:
@@ -30,8 +49,11 @@ class Launcher:
 
     def __init__(self) -> None:
         self.while_waiting: Callable[[], None] = lambda: None
-        self.revisions = Revisions()
+        self.revisions = Revisions(lambda: self._space.new_folder())
         self._servers: dict[str, ForkServer] = {}
+        self._pythons: dict[str, OtherPython] = {}
+        self._guards: dict[tuple[str, bool], str] = {}
+        self._known: dict[str, Known] = {}
 
     def __enter__(self) -> Self:
         clear_abandoned()
@@ -40,12 +62,23 @@ class Launcher:
     def __exit__(self, *error: object) -> None:
         for server in self._servers.values():
             server.close()
-        self.revisions.close()
+        if "_space" in vars(self):
+            self._space.close()
+
+    def begin_sweep(self) -> None:
+        """Forget what may have changed since the last: branches, files and what scripts do."""
+        self.revisions.forget()
+        self._guards.clear()
+        self._known.clear()
+
+    @cached_property
+    def _space(self) -> Scratch:
+        return Scratch()
 
     @property
     def scratch(self) -> Path:
         """A temporary folder, which goes even if this process is killed."""
-        return self._server(Launch(None, {})).scratch
+        return self._space.shared
 
     def environment_of(self, config: Config) -> Launch:
         """For a worker that runs none of the user's code. A Python that is wrong is refused."""
@@ -58,37 +91,108 @@ class Launcher:
         if select(config, "env.revision") is not None:
             commit = select(config, "env.commit") or self.revisions.commit_of(config)
             side = self.revisions.side(commit, list(words_of(config)))
-        return Launch(
+        launch = Launch(
             select(config, "env.python"),
             variables(config),
             side,
             rank_count(config) if has_process_group(config) else None,
             config["measure"]["timeout"],
         )
+        return (
+            replace(launch, program=self._program(launch, config))
+            if has_own_setup(config)
+            else launch
+        )
 
     def start(self, launch: Launch, log: Path | None = None) -> AnyWorker:
         """A fresh process, or one for each rank. It may still be importing torch."""
-        start = partial(self.start_alone, launch, log)
+        if launch.program:
+            log = log or self._space.new_folder() / "log.txt"
+            return CommandWorker(
+                launch.program, launch.side, launch.ranks, log, self._space, self._wait
+            )
         if launch.ranks is None:
-            return start()
-        return Ranks(
-            self.scratch, lambda: self.while_waiting(), start, launch.ranks, launch.timeout
-        )
+            return self.start_alone(launch, log)
+        with ExitStack() as stack:
+            meeting = tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True)
+            folder, port = stack.enter_context(meeting), stack.enter_context(reserved_port())
+            places = [Rank(index, launch.ranks, folder, port) for index in range(launch.ranks)]
+            workers = [stack.enter_context(self.start_alone(launch, log)) for _ in places]
+            return Ranks(workers, places, self._wait, launch.timeout, stack.pop_all())
 
     def start_alone(self, launch: Launch, log: Path | None = None) -> Worker:
-        """One process, however many ranks the launch has."""
+        """One forked process, whatever ranks or command the launch has."""
         worker = self._server(launch).start(launch.timeout, log, launch.side)
         worker.cap = host.default_cap()
         return worker
 
     def preload(self, launch: Launch, modules: Iterable[str]) -> None:
         """Have later workers start with those of these modules that are safe to share."""
-        self._server(launch).preload(modules)
+        if not launch.program:
+            self._server(launch).preload(modules)
+
+    def _wait(self) -> None:
+        self.while_waiting()
 
     def _server(self, launch: Launch) -> ForkServer:
         """Variables must be set before torch's import, so each set of them has a server."""
-        python = launch.python
-        key = json.dumps([launch.variables, python and find_python(python)], sort_keys=True)
+        key = _environment_key(launch)
         if key not in self._servers:
-            self._servers[key] = ForkServer(launch.variables, python, lambda: self.while_waiting())
+            python, own = self._environment(launch)
+            self._servers[key] = ForkServer(own, python, self._space.new_folder(), self._wait)
         return self._servers[key]
+
+    def _environment(self, launch: Launch) -> tuple[OtherPython | None, dict[str, str]]:
+        merged = {**os.environ, **launch.variables}
+        own = {name: value for name, value in merged.items() if value is not None}
+        if launch.python is None:
+            return None, own
+        key = _environment_key(launch)
+        if key not in self._pythons:
+            self._pythons[key] = OtherPython(launch.python, own)
+        return self._pythons[key], self._pythons[key].variables
+
+    def _program(self, launch: Launch, config: Config) -> Program:
+        asked = select(config, "workload.guard", "auto"), select(config, "workload.network", False)
+        if asked not in self._guards:
+            self._guards[asked] = self._choose_guard(*asked)
+        guard, side = self._guards[asked], launch.side
+        other, own = self._environment(launch)
+        python, path = other.program if other else None, own.get("PATH", os.defpath)
+        words, cwd, files = filled_command(config), Path.cwd(), Path.cwd()
+        if side and side.commit:
+            files = side.folder / cwd.relative_to(side.root)
+            if guard != "overlay":  # which shows the commit at the checkout's own path
+                cwd, own = files, own | {"PWD": str(files)}
+                words = [word.replace(f"{side.root}/", f"{side.folder}/") for word in words]
+        argv = runs.argv_of(words, python, path, files)
+        name = next((word for word in words if word.endswith((".py", ".sh"))), "The command")
+        pythons = [python or sys.executable, argv[0], shutil.which("python", path=path)]
+        prefixes = {Path(one).absolute().parent.parent for one in pythons if one and os.sep in one}
+        libraries = [found for one in prefixes for found in one.glob("lib/python3*/site-packages")]
+        key = json.dumps([argv, _environment_key(launch), side and side.commit, launch.ranks])
+        known = self._known.setdefault(key + str(select(config, "workload.step")), Known())
+        return Program(argv, name, cwd, own, libraries, guard, known)
+
+    def _choose_guard(self, asked: str, network: bool) -> str:
+        if asked == "none":
+            return asked
+        tiers = ["overlay", "confine"] if asked == "auto" else [asked]
+        here = os.stat(".")
+        if os.geteuid() and (here.st_uid, here.st_gid) != (os.geteuid(), os.getegid()):
+            tiers.reverse()  # without root, an overlay cannot change files with another's ids
+        reasons = []
+        for tier in tiers:
+            if (reason := runs.why_unavailable(tier, self._space, network)) is None:
+                return tier
+            reasons.append(f"{tier}: {reason}")
+        other = "" if asked == "auto" else "Try workload.guard=auto. "
+        raise UserError(
+            f"mlbench cannot keep your files safe from the command here ({'; '.join(reasons)}). "
+            f"{other}With workload.guard=none it runs anyway, and its writes really happen."
+        )
+
+
+def _environment_key(launch: Launch) -> str:
+    python = launch.python and find_python(launch.python)
+    return json.dumps([launch.variables, python], sort_keys=True)

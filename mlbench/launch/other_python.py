@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -25,14 +24,13 @@ _MARK = "mlbench:"  # an environment may print as it starts
 _DESCRIBE = f"""
 import sys
 sys.path[:] = [entry for entry in sys.path if entry]
-import json, sysconfig
+import json
 found = dict(version=sys.version_info[:2], path=sys.path, prefix=sys.prefix)
 if sys.version_info >= {_OLDEST_PYTHON}:
     from importlib import metadata, util
     torch = util.find_spec("torch")
     found["has_torch"] = bool(torch and torch.origin)
     found["torch"] = next((one.version for one in metadata.distributions(name="torch")), None)
-    found["extension_suffix"] = sysconfig.get_config_var("EXT_SUFFIX")
 print("\\n{_MARK}" + json.dumps(found))
 """
 
@@ -43,7 +41,6 @@ class _Description(msgspec.Struct):
     prefix: str
     has_torch: bool = False
     torch: str | None = None
-    extension_suffix: str | None = None
 
 
 def find_python(given: str) -> str:
@@ -67,7 +64,7 @@ class OtherPython:
     """A Python that is known to be able to run workers. `variables` are its environment's."""
 
     def __init__(self, given: str, variables: Mapping[str, str]) -> None:
-        self.given, self._program = given, find_python(given)
+        self.given, self.program = given, find_python(given)
         self.variables = _without_own_packages(variables)
         self._found = self._describe()
         self._refuse_unusable()
@@ -78,21 +75,18 @@ class OtherPython:
 
     def command(self, scratch: Path, module: str, function: str, *arguments: object) -> list[str]:
         """The command that calls the function there. What it borrows is linked in `scratch`."""
-        helpers = ["cloudpickle"]
-        if self._found.extension_suffix == sysconfig.get_config_var("EXT_SUFFIX"):
-            helpers.append("greenlet")  # it is compiled
         search_path = [
             _linked(scratch / "first", [Path(mlbench.__file__).parent]),
             *self._found.path,
-            _linked(scratch / "last", [part for name in helpers for part in _parts_of(name)]),
+            _linked(scratch / "last", _parts_of("cloudpickle")),
             *(entry for entry in map(str, sys.path) if entry and not _is_own_library(entry)),
         ]
-        return python_command(module, function, *arguments, python=self._program, path=search_path)
+        return python_command(module, function, *arguments, python=self.program, path=search_path)
 
     def _describe(self) -> _Description:
         try:
             ran = subprocess.run(
-                [self._program, "-c", _DESCRIBE],
+                [self.program, "-c", _DESCRIBE],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
@@ -115,7 +109,7 @@ class OtherPython:
         )
 
     def _refuse_unusable(self) -> None:
-        found, install = self._found, f"{self._program} -m pip install"
+        found, install = self._found, f"{self.program} -m pip install"
         if found.version < _OLDEST_PYTHON:
             raise UserError(
                 f"env.python={self.given} is Python {_dotted(found.version)}. Use an environment "

@@ -3,10 +3,9 @@
 import math
 import re
 import socket
-import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -40,35 +39,28 @@ _LOST_A_PEER = re.compile(
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 # Where Python stands during a collective. DDP's are in the backward pass, and a GPU's are queued.
 _WAITING = re.compile(r"/torch/(distributed|nn/parallel|autograd|cuda)/|/worker/gloo_frees")
-_LIBRARY = re.compile(r"-packages/|/lib/python3|^<|/mlbench/(worker|workloads/script)/")
+_LIBRARY = re.compile(r"-packages/|/lib/python3|^<|/mlbench/(worker|agent)/")
 
 
 class Ranks:
-    """Has `Worker`'s interface. `start` gives a fresh worker for each rank.
+    """Has `Worker`'s interface. `stack` ends the workers, and frees what they share.
 
     Its memory figures and `cap` are for one rank, the worst.
     """
 
     def __init__(
         self,
-        scratch: Path,
+        workers: Sequence[Worker],
+        places: Sequence[Rank],
         while_waiting: Callable[[], None],
-        start: Callable[[], Worker],
-        count: int,
         timeout: float,
+        stack: ExitStack,
     ) -> None:
         self.cap: int | None = None
+        self._workers, self._ranks, self._stack = workers, places, stack
         self._while_waiting, self._timeout = while_waiting, timeout
         self._shared_cap = math.inf  # on the host memory that they add together
         self._failure: Failure | None = None
-        with ExitStack() as stack:
-            folder = stack.enter_context(
-                tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)
-            )
-            port = _reserve_port(stack.enter_context(socket.socket()))
-            self._ranks = [Rank(index, count, folder, port) for index in range(count)]
-            self._workers = [stack.enter_context(start()) for _ in range(count)]
-            self._stack = stack.pop_all()
         self.pid = self._workers[0].pid
         self.pids = [worker.pid for worker in self._workers]
 
@@ -205,18 +197,17 @@ class Ranks:
         return failure.of_rank(rank) if len(self._workers) > 1 else failure
 
 
-AnyWorker = Worker | Ranks
-
-
 def _for_rank(command: Command[Any], rank: Rank) -> Command[Any]:
     return replace(command, rank=asdict(rank)) if isinstance(command, Configure) else command
 
 
-def _reserve_port(holder: socket.socket) -> int:
+@contextmanager
+def reserved_port() -> Iterator[int]:
     """While it is held the system gives the port to no other sweep, yet a rank can listen on it."""
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    return holder.getsockname()[1]
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def is_echo(failure: Failure) -> bool:
@@ -294,6 +285,7 @@ def _probe(probes: Sequence[Probe]) -> Probe:
     return replace(
         probes[0],
         **worst,
+        ranks=len(probes),
         compile_s=max((p.compile_s for p in probes if p.compile_s is not None), default=None),
         steps_ms=max((probe.steps_ms for probe in probes), key=sum),
         every={name: every for probe in probes for name, every in probe.every.items()},

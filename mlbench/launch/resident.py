@@ -14,11 +14,11 @@ _LOOKING_SHARE = 0.02  # of the time: a look walks the page tables of every proc
 
 
 class Resident:
-    """Counts from the moment it is made, so that the fork server's pages are left out."""
+    """Counts what is beyond `inherited`: by default what it holds now, the fork server's pages."""
 
-    def __init__(self, process: psutil.Process) -> None:
+    def __init__(self, process: psutil.Process, inherited: int | None = None) -> None:
         self._process = process
-        self._inherited = _anonymous(process)
+        self._inherited = _anonymous(process) if inherited is None else inherited
         self._beyond_own = 0  # in children and in shared memory, at the last look
         self._next_look = time.monotonic() + _LOOK_EVERY_S
 

@@ -5,12 +5,8 @@ import copy
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
-
-from filelock import FileLock
 
 from mlbench.core.config import Config, flatten, select
 from mlbench.core.errors import UserError
@@ -18,7 +14,6 @@ from mlbench.core.protocol import Side
 from mlbench.launch.git import checkouts, common_folder, find_commit, git, listed, repository_root
 
 WORKTREE = "worktree"
-_PREFIX, _TREES, _LOCK = "mlbench-revisions-", "trees", "lock"
 _SUBMODULE, _LINK = "160000", "120000"
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\n")
 _POINTER_BYTES = 1024
@@ -52,7 +47,7 @@ class Tree:
         folder.mkdir(parents=True, exist_ok=True)
         git(repository, "read-tree", commit, index=index)
         git(repository, "checkout-index", "--all", f"--prefix={folder}/", index=index)
-        index.unlink()
+        _give_history(folder, repository, commit, index)
         for line in listed(repository, "ls-tree", "-r", commit):
             details, _, name = line.partition("\t")
             mode, _, object_id = details.split()
@@ -140,8 +135,8 @@ class Tree:
 class Revisions:
     """Each revision's commit as it was first found, since a branch can move, and its copy."""
 
-    def __init__(self) -> None:
-        self._cleanup = contextlib.ExitStack()
+    def __init__(self, new_folder: Callable[[], Path]) -> None:
+        self._new_folder = new_folder
         self._commits: dict[str, str | None] = {WORKTREE: None}
         self._trees: dict[tuple[object, ...], Tree] = {}
         self._sides: dict[tuple[str | None, ...], Side] = {}
@@ -167,17 +162,6 @@ class Revisions:
         config["env"]["commit"] = self.commit_of(config)
         return config
 
-    def close(self) -> None:
-        self._cleanup.close()
-
-    @cached_property
-    def _folder(self) -> Path:
-        own = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
-        self._cleanup.enter_context(FileLock(own / _LOCK))
-        self._cleanup.callback(shutil.rmtree, own, ignore_errors=True)
-        (own / _TREES).mkdir()  # only once it is locked, or another sweep would clear it
-        return own / _TREES
-
     def side(self, commit: str | None, words: Sequence[str]) -> Side:
         """Where workers run at that commit, or for None at the files as they are."""
         key = (commit, *words)
@@ -198,7 +182,7 @@ class Revisions:
         key = (commit, *named)
         if key not in self._trees:
             try:
-                home = Path(tempfile.mkdtemp(dir=self._folder))
+                home = self._new_folder()
                 self._trees[key] = Tree(root, commit, home, lambda file: is_named(file, words))
             except OSError as error:
                 raise UserError(
@@ -206,6 +190,30 @@ class Revisions:
                     "TMPDIR to a folder with more room."
                 ) from None
         return self._trees[key]
+
+
+def _give_history(folder: Path, repository: Path, commit: str, index: Path) -> None:
+    """A .git of the copy's own, which reads the repository's objects and never writes to them."""
+    own, common = folder / ".git", common_folder(repository)
+    (own / "objects/info").mkdir(parents=True)
+    (own / "refs").mkdir()
+    (own / "objects/info/alternates").write_bytes(os.fsencode(common / "objects"))
+    (own / "HEAD").write_text(f"{commit}\n")
+    refs = git(repository, "for-each-ref", "--format=%(objectname) %(refname)")
+    (own / "packed-refs").write_bytes(os.fsencode(f"{refs}\n" if refs else ""))
+    if (common / "shallow").exists():
+        shutil.copy(common / "shallow", own)
+    index.replace(own / "index")
+
+
+def checkout_changes(side: Side) -> tuple[dict[str, str], dict[str, str]]:
+    """What turns an overlay of the checkout into the commit: files to copy, and texts to write."""
+    root, commit = Path(side.root), str(side.commit)
+    names = listed(root, "diff-index", "--name-only", "--no-renames", commit)
+    names += [str(file.relative_to(root)) for file in untracked_code(root)]
+    copied = {f"{root}/{name}": f"{side.folder}/{name}" for name in names}
+    own = git(root, "rev-parse", "--absolute-git-dir")
+    return copied | {f"{own}/index": f"{side.folder}/.git/index"}, {f"{own}/HEAD": f"{commit}\n"}
 
 
 def _commit_of(revision: str) -> str:
@@ -236,16 +244,6 @@ def words_of(config: Config) -> Iterator[str]:
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, str) and "\0" not in item:
                 yield item
-
-
-def clear_abandoned() -> None:
-    """Delete this user's copies that no living process holds."""
-    for trees in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_TREES}"):
-        folder = trees.parent
-        with contextlib.suppress(OSError):  # a lock that is held raises one too
-            if folder.lstat().st_uid == os.getuid() and not folder.is_symlink():
-                with FileLock(folder / _LOCK, timeout=0):
-                    shutil.rmtree(folder)
 
 
 def untracked_code(repository: Path) -> list[Path]:

@@ -5,10 +5,8 @@ import dataclasses
 import json
 import os
 import platform
-import shutil
 import signal
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import Pipe
@@ -46,19 +44,19 @@ class OutOfTime(Exception):
 class ForkServer:
     """Starts and ends workers, through a process that has imported torch once.
 
-    That process starts on first use. `variables` are laid over its environment, and `python`
-    is a value of `env.python`.
+    That process starts on first use. `variables` are its whole environment.
     """
 
     def __init__(
         self,
-        variables: Mapping[str, str | None],
-        python: str | None,
+        variables: Mapping[str, str],
+        python: OtherPython | None,
+        scratch: Path,
         while_waiting: Callable[[], None],
     ) -> None:
         self._variables, self.while_waiting = variables, while_waiting
-        self._python = OtherPython(python, self._environment()) if python else None
-        self.scratch = Path(tempfile.mkdtemp(prefix="mlbench-"))
+        self._python = python
+        self.scratch = scratch
         self._log = self.scratch / "server.log"
         self._imported: dict[str, None] = {}  # in the order of their import
         self._awaits_reply = False
@@ -76,7 +74,6 @@ class ForkServer:
             except subprocess.TimeoutExpired:
                 self._started.kill()
                 self._started.wait()
-        shutil.rmtree(self.scratch, ignore_errors=True)
 
     @property
     def _process(self) -> subprocess.Popen[bytes]:
@@ -88,17 +85,11 @@ class ForkServer:
         quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
         quiet["KINETO_LOG_LEVEL"] = "6"  # or the profiler logs each start and stop
         # Asking NVML, not the driver, whether there is a GPU leaves forking safe.
-        environment = {
-            **quiet,
-            **os.environ,
-            **self._variables,
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-        }
-        return {name: value for name, value in environment.items() if value is not None}
+        return {**quiet, **self._variables, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
     def _launch(self) -> subprocess.Popen[bytes]:
         descriptor, other = self._far_end.fileno(), self._python
-        call = ("mlbench.worker.server", "serve", descriptor, str(self.scratch))
+        call = ("mlbench.worker.server", "serve", descriptor)
         with self._far_end, self._log.open("wb") as log:
             return subprocess.Popen(
                 other.command(self.scratch, *call) if other else python_command(*call),
@@ -107,7 +98,7 @@ class ForkServer:
                 stderr=log,
                 pass_fds=[descriptor],
                 start_new_session=True,  # Ctrl-C is the parent's to handle
-                env=other.variables if other else self._environment(),
+                env=self._environment(),
             )
 
     def preload(self, modules: Iterable[str]) -> None:
@@ -125,7 +116,7 @@ class ForkServer:
             pid = self._ask(command, far_end.fileno())
         if not FORKS:  # few enough not to fill the socket while the worker imports torch
             _send_preload(connection, [m for m in self._imported if m.startswith("mlbench.")])
-        return Worker(self, pid, connection, timeout)
+        return Worker(pid, connection, timeout, lambda: self.end(pid), self.while_waiting)
 
     def end(self, pid: int) -> int | None:
         """Kill the worker and its children, and return its exit code."""
@@ -185,27 +176,30 @@ def timed_out(timeout: float, where: str | None = None) -> Failure:
     """`where` is a sentence on where it stood, if that is known."""
     took = f"a build or a step took over {timeout:g} s."
     if_slow = f"If it is only slow, try measure.timeout={timeout * 4:g}."
-    if_endless = (
-        "If it never ends, as in a script that loops without an optimizer update, read the "
-        "point's log.txt."
-    )
+    if_endless = "If it never ends, read the point's log.txt."
     return Failure(
         "timeout", " ".join([took, where, if_slow] if where else [took, if_slow, if_endless])
     )
 
 
 class Worker:
-    """One worker process, with its children."""
+    """One worker process, with its children. `kill` ends them, and returns its exit code."""
 
     def __init__(
-        self, server: ForkServer, pid: int, connection: Connection, timeout: float
+        self,
+        pid: int,
+        connection: Connection,
+        timeout: float,
+        kill: Callable[[], int | None],
+        while_waiting: Callable[[], None],
     ) -> None:
         self.pid, self.pids = pid, [pid]
         self.cap: int | None = None  # on the host memory that it and its children add
         self.peak_bytes = 0
         self.startup_bytes = 0  # taken before the point began, and not in `peak_bytes`
         self.has_failed = False  # at any command, after which its state is unknown
-        self._server, self.connection, self._timeout = server, connection, timeout
+        self.connection, self._timeout = connection, timeout
+        self._kill, self._while_waiting = kill, while_waiting
         self._process = psutil.Process(pid)
         self._resident = Resident(self._process)
         self._oom_kills = host.oom_kills()
@@ -312,7 +306,7 @@ class Worker:
         if self._ended:
             return None
         self._ended = True
-        code = self._server.end(self.pid)
+        code = self._kill()
         self.connection.close()
         return code
 
@@ -322,7 +316,7 @@ class Worker:
             if time.monotonic() > deadline:
                 self.end()
                 raise timed_out(self._timeout)
-            self._server.while_waiting()
+            self._while_waiting()
         if poll_s <= POLL_S:
             self._police_memory(with_children=False)
         return message

@@ -25,6 +25,8 @@ _BARE_NAMES = re.compile(
 )
 _INTERPOLATION = re.compile(r"(\\*)\$\{")
 _PLAIN_NUMBER = re.compile(r"[1-9][0-9]*")
+_CHOICE = re.compile(r"^choice\((.*)\)$")
+_LISTED_VALUE = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\[[^][]*\]|\\.|[^,])+""")
 _NESTING = dict.fromkeys("[{(", 1) | dict.fromkeys("]})", -1)
 _PARAMS = "hydra.sweeper.params."
 _ENV_SET = "hydra.job.env_set."
@@ -61,7 +63,13 @@ def parse(text: str, loader: ConfigLoader | None = None) -> Axis:
         texts = [name for name in texts if PRECISION_ALIASES.get(name) not in texts]
     if not texts:
         raise UserError(f"{text} has no values. Give at least one.")
-    return [Override(key, _value(key, one), prefix, one) for one in texts]
+    values = [_value(key, one) for one in texts]
+    # Hydra spells each value anew, so that 3.10 would become 3.1.
+    listed = _CHOICE.sub(r"\1", text.partition("=")[2])
+    typed = [one.strip() for one in _LISTED_VALUE.findall(listed)]
+    if "(" not in listed and len(typed) == len(texts):
+        texts = typed
+    return [Override(key, value, prefix, one) for value, one in zip(values, texts, strict=True)]
 
 
 def as_typed(override: Override) -> str:

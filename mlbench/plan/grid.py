@@ -60,7 +60,6 @@ class Grid:
             for path in self.tree.unavailable()
         ]
         self.warnings += self._unused_keys()
-        self.cautions = {c["rules"]["caution"] for c in self.configs if "caution" in c["rules"]}
 
     def compose(self, cell: Cell, over: Sequence[Override] = ()) -> tuple[Config, Choices]:
         """A cell's config and choices. `over` replaces overrides, as a baseline's values do."""

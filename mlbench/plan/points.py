@@ -168,13 +168,26 @@ class Planner:
         if self._on_cpu and cell.default_sizes:
             smaller = " ".join(f"{size.key}={show(size.value)}" for size in cell.default_sizes)
             notes.append(f"smaller defaults for a CPU: {smaller}")
-        typed = list(map(as_typed, self._grid.overrides(values, over)))
+        overrides = self._grid.overrides(values, over)
+        if has_own_setup(config) and (spellings := _spellings(overrides)):
+            config["workload"]["typed"] = spellings
+        typed = list(map(as_typed, overrides))
         asked = Point(config, choices, keys, notes, typed)
         if asked.id not in self._resolved:
             labels = self._grid.free_labels(config)
             refuse_labels_named_as_arguments(asked, self._resolver.arguments(config), labels)
             self._resolved[asked.id] = self._resolver.resolve(asked, pinned)
         return self._resolved[asked.id]
+
+
+def _spellings(overrides: Sequence[Override]) -> dict[str, str]:
+    """The sweep's values that were typed otherwise than they print, such as True or 1e-3."""
+    return {
+        key.removeprefix("sweep."): text
+        for key, value, _, text in overrides
+        if key.startswith("sweep.") and text and not isinstance(value, str)
+        if text != show(value) and not set(text) & set("($")
+    }
 
 
 def _column_keys(grid: Grid) -> list[str]:

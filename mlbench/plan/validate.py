@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
+from mlbench.core.command import GUARDS, STEP_KINDS, STEP_LINE, names_in
 from mlbench.core.config import INJECTED, PARALLEL, Config, has_own_setup, select, show
 from mlbench.core.device_kinds import KINDS
 from mlbench.core.errors import UserError
@@ -146,9 +147,33 @@ def _validate_arguments(config: Any) -> None:
         for key, rule in config["rules"]["allowed"].items():
             if key in config[section]:
                 _convert(config[section], key, _from_rule(rule), f"{section}.")
-    if twice := [key for key in config["sweep"] if key in config["workload"]]:
+    if has_own_setup(config):
+        _validate_command(config["workload"], config["sweep"])
+    elif twice := [key for key in config["sweep"] if key in config["workload"]]:
         raise UserError(
             f"sweep.{twice[0]} and workload.{twice[0]} are the same argument. Remove one."
+        )
+
+
+def _validate_command(workload: dict[str, Any], sweep: dict[str, Any]) -> None:
+    if not isinstance(workload["command"], list):
+        raise UserError("workload.command must be a list of words. Put the command after --.")
+    for key, allowed in {"guard": _one_of(*GUARDS), "network": _FLAG}.items():
+        if key in workload:
+            _convert(workload, key, allowed, "workload.")
+    step = workload.get("step")
+    if step is not None and step not in STEP_KINDS and not STEP_LINE.fullmatch(str(step)):
+        raise UserError(
+            f"workload.step is {show(step)}. Give one of {', '.join(STEP_KINDS)}, or a line of "
+            "the loop, as in train.py:42."
+        )
+    used = names_in(workload["command"])
+    if unused := [key for key in sweep if key not in used]:
+        strays = [f"{{{name}}}" for name in used if name not in sweep]
+        hint = f" It has {', '.join(strays)}, which no sweep key fills." if strays else ""
+        raise UserError(
+            f"The command never uses sweep.{unused[0]}, so it would have no effect. Write "
+            f"{{{unused[0]}}} where its value goes.{hint}"
         )
 
 

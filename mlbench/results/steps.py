@@ -44,8 +44,7 @@ def timed_steps(timed: Round) -> list[float]:
 
 def steps_run(one: TimedSet) -> int:
     """How many steps the process had run by the end of its rounds."""
-    last = one.rounds[-1]
-    return last.first_step + last.steps
+    return max(timed.first_step + timed.steps for timed in one.rounds)
 
 
 def by_step_number(one: TimedSet) -> dict[int, float]:

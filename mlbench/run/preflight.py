@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, Self
 
 from mlbench.core import protocol
-from mlbench.core.config import Config, PrecisionConfig, environment_key, select
-from mlbench.core.device_kinds import KINDS
+from mlbench.core.config import Config, PrecisionConfig, environment_key, has_own_setup, select
 from mlbench.core.errors import UserError
 from mlbench.core.point import Code, Point
 from mlbench.core.protocol import ClassInfo, Command, Failure, Machine, ReplyT
@@ -41,7 +40,7 @@ class Preflight:
         self._workers: dict[_Place, Worker] = {}
         self._commits: dict[tuple[str, str], str] = {}  # by hub name and revision
         self._chosen_devices: dict[str, tuple[str, int] | None] = {}
-        launcher.revisions.forget()
+        launcher.begin_sweep()
 
     def __enter__(self) -> Self:
         return self
@@ -61,17 +60,16 @@ class Preflight:
         return self._chosen_devices.get(key)
 
     def _find_device(self, config: Config) -> tuple[str, int] | None:
-        if isinstance(self._describe(config), Failure):
-            return None
-        self._ask(protocol.Preflight(config, None), config)  # refuses bad input before the run
-        cache = self._launcher.scratch / "finding-the-device" / "compiled"
-        with self._launcher.start_alone(self._launcher.launch_of(config)) as worker:
+        assert self._machine is not None
+        cache = str(self._launcher.scratch / "finding-the-device")
+        with self._launcher.start(self._launcher.launch_of(config)) as worker:
             try:
-                name = worker.ask(protocol.FindDevice(config, str(cache)))
+                worker.ask(protocol.Configure(config, None, cache))
+                kind, _, uuid = worker.ask(protocol.FindDevice()).partition(":")
             except Failure:  # measuring meets it again, and gives it a row and a log
                 return None
-        kind, _, index = name.partition(":")
-        return (kind, int(index or 0)) if kind in KINDS else None
+        uuids = [card.uuid for card in self._machine.cards.get(kind, [])]
+        return kind, uuids.index(uuid) if uuid in uuids else 0
 
     def arguments(self, config: Config) -> Collection[str]:
         described = self._describe(config)
@@ -92,6 +90,8 @@ class Preflight:
             return replace(point, code=code or Code(), failure=described)
         code = code or Code()
         point = fitted_to_class(point, described, pinned)
+        if has_own_setup(point.config):
+            return point
         config, failure = copy.deepcopy(point.config), None
         lacks = self.card_lacks(config["device"]["type"], config["device"]["index"])
         if _is_tf32(config["precision"]) and "tf32" in lacks:
@@ -125,6 +125,8 @@ class Preflight:
         return _Place(environment_key(config), target, revision)
 
     def _describe(self, config: Config) -> ClassInfo | Failure:
+        if has_own_setup(config):  # a command takes every sweep key, and runs on any device
+            return ClassInfo(["device"], [], takes_any=True)
         place = self._place(config)
         if place not in self._described:
             parts = [config["workload"], config["model"] or {}]

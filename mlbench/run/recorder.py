@@ -1,5 +1,6 @@
 """Measuring planned points into a folder, so that whatever happens each has a record."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -157,8 +158,12 @@ def shared_fields(
 ) -> dict[str, Any]:
     """What every kind of record has, apart from its outcome."""
     point, findings = measurement.point, measurement.findings
-    notes = list(point.notes)
+    notes, config = list(point.notes), point.config
     if findings:
+        if findings.probe.ranks != point.placement.ranks:  # a command started its own
+            config = copy.deepcopy(config)
+            config["device"]["count"] = findings.probe.ranks
+        environment = replace(environment, versions=environment.versions | findings.probe.versions)
         notes += [*findings.probe.notes, *device_notes(measurement)]
         environment = replace(environment, threads=findings.probe.threads, tf32=findings.probe.tf32)
     if commit := select(point.config, "env.commit"):
@@ -169,7 +174,7 @@ def shared_fields(
         "index": point.index,
         "sweep": sweep,
         "labels": point.labels,
-        "config": point.config,
+        "config": config,
         "source": point.code.digest,
         "imports": baseline_imports | point.code.imports | measurement.imports,
         "environment": environment,

@@ -11,7 +11,7 @@ from mlbench.core.point import Code, Point
 from mlbench.core.protocol import Side, SourceFile
 from mlbench.engine.measurement import Measurement
 from mlbench.launch import git
-from mlbench.launch.revisions import WORKTREE, words_of
+from mlbench.launch.revisions import WORKTREE
 from mlbench.results.schema import ANSWERS, Advice, Record
 
 _OF_A_COMMIT = re.compile(r"[0-9a-f]{40,64}:")
@@ -64,7 +64,7 @@ def warnings(measurement: Measurement) -> Iterator[Advice]:
     point, baseline = measurement.point, measurement.baseline
     imports = point.code.imports | measurement.imports
     commit = select(point.config, "env.commit")
-    if commit and not any(map(is_of_a_commit, imports.values())) and not _runs_a_file(point):
+    if commit and not any(map(is_of_a_commit, imports.values())):
         yield Advice(
             "revision_unused",
             f"It imported no file of commit {commit[:12]}, so it ran the same code as it would at "
@@ -94,9 +94,3 @@ def shared_modules(
         if others.get(module) == file
         if not (target.startswith(f"{module}.") and other.startswith(f"{module}."))
     ]
-
-
-def _runs_a_file(point: Point) -> bool:
-    """A file that runs as __main__ is not among the imports."""
-    words = list(words_of(point.config))
-    return "-m" in words or any(word.endswith(".py") for word in words)

@@ -30,6 +30,13 @@ def hide_cards() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def used_cards() -> list[int]:
+    """Those on which this process has held tensors, the fullest first."""
+    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    peaks = {card: torch.cuda.max_memory_allocated(card) for card in cards}
+    return sorted((c for c in cards if peaks[c] > _ONE_BLOCK), key=lambda card: -peaks[card])
+
+
 class Cuda(Device):
     profiler_activities: ClassVar = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
     memory_method = "torch.cuda.max_memory_allocated"
@@ -51,10 +58,7 @@ class Cuda(Device):
 
     @staticmethod
     def was_used() -> bool:
-        if not torch.cuda.is_initialized():
-            return False
-        cards = range(torch.cuda.device_count())
-        return any(torch.cuda.max_memory_allocated(card) > _ONE_BLOCK for card in cards)
+        return bool(used_cards())
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
@@ -88,6 +92,9 @@ class Cuda(Device):
         gc.collect()
         usage.peak = torch.cuda.max_memory_allocated(self.torch_device) + in_graphs
         usage.live = torch.cuda.memory_allocated(self.torch_device)
+
+    def peak_so_far(self) -> int:
+        return torch.cuda.max_memory_allocated(self.torch_device)
 
     def _unbooked_graph_bytes(self) -> int:
         """A replayed graph works in a private pool, which the allocator takes to be free."""

@@ -86,6 +86,10 @@ class Device(ABC):
     def watch_memory(self) -> AbstractContextManager[Usage]:
         """Watch the bytes in live tensors. The `Usage` is filled in when the watch ends."""
 
+    def peak_so_far(self) -> int:
+        """The most that tensors have held, where the device counts that with no watch."""
+        return 0
+
     @abstractmethod
     def limit(self, size: int) -> None:
         """Cap the allocator's pool at `size` bytes."""
@@ -190,8 +194,12 @@ def _reachable_bytes() -> int:
     return total
 
 
-def describe_machine() -> Machine:
+def versions() -> dict[str, str | None]:
     packages = {"mlbench": __version__} | {n: _version(n) for n in ("torch", "transformers")}
+    return {"python": platform.python_version(), **packages, "cuda": torch.version.cuda}
+
+
+def describe_machine() -> Machine:
     counts = {name: device_class(name).count() for name in KINDS}
     cards, start_errors = {}, {}
     for name in (name for name, kind in KINDS.items() if kind.own_memory):
@@ -201,7 +209,7 @@ def describe_machine() -> Machine:
             counts[name], cards[name] = 0, []
             start_errors[name] = " ".join(str(error).split()).partition(". ")[0]
     return Machine(
-        versions={"python": platform.python_version(), **packages, "cuda": torch.version.cuda},
+        versions=versions(),
         device_counts=counts,
         cards=cards,
         cpu_has={dtype: torch_private.cpu_has(dtype) for dtype in ("bf16", "fp16")},
@@ -211,9 +219,9 @@ def describe_machine() -> Machine:
 
 def list_packages() -> dict[str, dict[str, str]]:
     by_module = importlib.metadata.packages_distributions()
-    versions = {name: _version(name) for names in by_module.values() for name in names if name}
+    known = {name: _version(name) for names in by_module.values() for name in names if name}
     return {
-        module: {_normalized(name): version for name in names if (version := versions.get(name))}
+        module: {_normalized(name): version for name in names if (version := known.get(name))}
         for module, names in by_module.items()
     }
 

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import flop_registry
 
 from mlbench.core.protocol import Flops
 from mlbench.worker import torch_private as private
+from mlbench.worker.timing import Steps, run_steps
 from mlbench.worker.torch_private import HigherOrderOperator, TorchDispatchMode
 
 # An operator of torch's with one of these words in its name has products inside.
@@ -99,13 +100,19 @@ class _Counter(TorchDispatchMode):
 
 
 def count_flops(step: Callable[[], object], steps: int = 1) -> Flops:
+    return run_steps(flops_of_steps(steps), step)
+
+
+def flops_of_steps(steps: int) -> Steps[Flops]:
     with (
         torch.compiler.set_stance("force_eager"),
         _Counter() as counter,
         triton_launches() as packages,
     ):
         for _ in range(steps):
-            step()
+            yield
+        if not private.dispatches_to_modes():
+            return Flops(None, "a step begins inside inference_mode, whose end stops the counting")
     counter.uncounted |= {f"the Triton kernels of {package}" for package in packages}
     if counter.uncounted:
         reason = f"incomplete: no formula for {', '.join(sorted(counter.uncounted))}"

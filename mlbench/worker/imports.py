@@ -41,9 +41,9 @@ class ImportLog:
     A file is hashed once, when it is first seen: a later edit does not change what was imported.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path, ignored: str | None = None) -> None:
         self._started_ns = time.time_ns()
-        self._folder = Path.cwd()
+        self._folder, self._ignored = folder, (ignored,) if ignored else ()
         self._is_own: dict[str, bool] = {}
         self._hashed: dict[str, _Hashed | None] = {}
 
@@ -72,7 +72,7 @@ class ImportLog:
         if file not in self._is_own:
             self._is_own[file] = not (
                 sides.is_installed(file)
-                or file.startswith(_STANDARD_LIBRARY)
+                or file.startswith((*_STANDARD_LIBRARY, *self._ignored))
                 or is_inside_mlbench(file)
                 or _is_compiler_output(file)
             )

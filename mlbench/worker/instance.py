@@ -3,24 +3,36 @@
 import pickle
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
 
 import torch
 
+from mlbench.core import protocol
 from mlbench.core.contract import refuse_lazy
 from mlbench.core.device_kinds import HOST, KINDS
 from mlbench.core.errors import UserError
-from mlbench.core.protocol import Columns, Facts, Flops, Operator, Periodic, Probe, Slice, Warmup
+from mlbench.core.protocol import (
+    Columns,
+    Command,
+    Facts,
+    Flops,
+    Operator,
+    Periodic,
+    Probe,
+    Slice,
+    Warmup,
+)
 from mlbench.worker import torch_private
 from mlbench.worker.devices import Device, device_class, live_tensors
 from mlbench.worker.drift import numbers_in
-from mlbench.worker.flops import count_flops
+from mlbench.worker.flops import flops_of_steps
 from mlbench.worker.hooks import Hooks
 from mlbench.worker.precision import ProductWatch, enforce
 from mlbench.worker.processes import BacklogWatch, HelperWatch, core_waits_s
 from mlbench.worker.ranks import collectives_so_far
 from mlbench.worker.setup import Setup, build_workload, seed, tf32_in_use
-from mlbench.worker.timing import Timer, trace
+from mlbench.worker.timing import Steps, Timer, run_steps, trace
 from mlbench.worker.torch_private import compiled_graphs
 from mlbench.worker.weights import count_weights
 
@@ -36,37 +48,56 @@ _APART = (
 )
 
 
-class Instance:
-    """Builds the point's workload. `heartbeat` restarts the parent's timeout."""
+class Built(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    modules_before: int
 
-    def __init__(self, setup: Setup, heartbeat: Callable[[], None]) -> None:
-        self._setup, self._heartbeat = setup, heartbeat
-        self._workload = build_workload(setup)
-        self.hooks = Hooks(self._workload)
-        self.timer = Timer(self._first_step, setup.device, self.hooks.latency())
+
+class Instance:
+    """A built workload. `heartbeat` restarts the parent's timeout."""
+
+    def __init__(self, setup: Setup, workload: Any, heartbeat: Callable[[], None]) -> None:
+        self._setup, self._workload, self._heartbeat = setup, workload, heartbeat
+        self.hooks = Hooks(workload)
+        self.timer = Timer(setup.device, self.hooks.latency())
         self.timer.every |= self.hooks.periodic_phases()
         self._backlog: BacklogWatch | None = None
         self._longest_step_s = 0.0
         self._products = ProductWatch()
+        self._has_stepped = False
 
-    def _first_step(self) -> None:
-        """Check what it returns. The timer calls later steps directly."""
-        self.timer.step = self._workload.step
-        refuse_lazy(self._workload.step(), "step()")
+    def step(self) -> None:
+        result = self._workload.step()
+        if not self._has_stepped:
+            self._has_stepped = True
+            refuse_lazy(result, "step()")
 
-    def time_one_step(self) -> Slice:
-        timed = self.timer.time(1, split=False)
+    def answer(self, command: Command[Any]) -> Steps[Any]:
+        if type(command) not in _ANSWERS:
+            raise TypeError(f"{type(command).__name__} is not a command for a worker")
+        reply = _ANSWERS[type(command)](self, **vars(command))
+        if isinstance(reply, Generator):
+            reply = yield from reply
+        # The worker may be killed next, and with work in flight that can hang a shared GPU.
+        self._setup.device.synchronize()
+        return reply
+
+    def time_one_step(self) -> Steps[Slice]:
+        timed = yield from self.timer.time(1, split=False)
         self._heartbeat()
         return timed
 
-    def warm_up(self, steps: int, watch_backlog: bool) -> Warmup:
-        steps_ms = [self.time_one_step().step_ms for _ in range(steps)]
+    def warm_up(self, steps: int, watch_backlog: bool) -> Steps[Warmup]:
+        steps_ms = []
+        for _ in range(steps):
+            steps_ms.append((yield from self.time_one_step()).step_ms)
         self._backlog = BacklogWatch() if watch_backlog else None
         return Warmup(steps_ms, compiled_graphs(), time.process_time())
 
-    def time_slice(self, steps: int, lead_in: int) -> Slice:
+    def time_slice(self, steps: int, lead_in: int) -> Steps[Slice]:
         before, began = core_waits_s(), time.perf_counter()
-        timed = self.timer.time(steps, lead_in)
+        timed = yield from self.timer.time(steps, lead_in)
         after, elapsed_s = core_waits_s(), time.perf_counter() - began
         if waits := [after[thread] - before[thread] for thread in before.keys() & after.keys()]:
             timed.waited = round(min(1, max(waits) / elapsed_s), 4)
@@ -74,13 +105,13 @@ class Instance:
         timed.cpu_s = time.process_time()
         return timed
 
-    def time_periodic(self, every: dict[str, int], seen: list[str]) -> Periodic:
+    def time_periodic(self, every: dict[str, int], seen: list[str]) -> Steps[Periodic]:
         """Step on until each periodic phase that the rounds missed has run."""
         every = every | self.timer.every
         found: dict[str, list[float]] = {}
         steps_left = max(every.values(), default=0)
         while self._setup.any_rank(steps_left > 0 and not every.keys() <= {*seen, *found}):
-            found |= self.time_one_step().periodic_ms
+            found |= (yield from self.time_one_step()).periodic_ms
             steps_left -= 1
         return Periodic(every, found)
 
@@ -92,18 +123,18 @@ class Instance:
             warnings += self._setup.optimizer.warnings()
         return Facts(columns, warnings, compiled_graphs(), backlog)
 
-    def count_flops(self, steps: int) -> Flops:
+    def count_flops(self, steps: int) -> Steps[Flops]:
         self.timer.steps_run += steps
         with self._products.watching():  # in the same steps, which spares the check its own
-            return count_flops(self._workload.step, steps)
+            return (yield from flops_of_steps(steps))
 
     def check_precision(self) -> list[str]:
         return self._products.warnings(self._setup.precision)
 
-    def trace(self, steps: int, path: str) -> list[Operator]:
+    def trace(self, steps: int, path: str) -> Steps[list[Operator]]:
         self.timer.steps_run += steps
         saved_at = path if self._setup.writes_files else None
-        return trace(self._workload.step, self._setup.device, steps, saved_at)
+        return (yield from trace(self._setup.device, steps, saved_at))
 
     def measure_drift(self, path: str, is_baseline: bool) -> Columns:
         """Compare the output with the one at `path`. A baseline saves its own there."""
@@ -122,82 +153,102 @@ class Instance:
         # Not weights_only: the file is this sweep's own, and an output may be any object.
         return self.hooks.drift(output, torch.load(path, weights_only=False, mmap=True))
 
-
-def run_probe(
-    setup: Setup, heartbeat: Callable[[], None], seconds: float
-) -> tuple[Instance, Probe]:
-    """Build the workload, warm it up for about `seconds`, and run one or more steady steps."""
-    device, modules, any_rank = setup.device, len(sys.modules), setup.any_rank
-    with enforce(setup.precision):
-        with device.watch_memory() as building:
-            start = time.perf_counter()
-            instance = Instance(setup, heartbeat)
-            device.synchronize()
-            build_s = time.perf_counter() - start
-        heartbeat()
+    def probe(self, built: Built, seconds: float, most_warmup: int | None) -> Steps[Probe]:
+        """Warm up for about `seconds`, and run one or more steady steps."""
+        setup, device, any_rank = self._setup, self._setup.device, self._setup.any_rank
         with device.watch_memory() as startup:
             helpers, collectives = HelperWatch(), collectives_so_far()
-            first = instance.time_one_step()
-            warmup = _warm_up(instance, first, seconds, any_rank)
+            first = yield from self.time_one_step()
+            warmup = yield from self._settle(first, seconds, most_warmup)
         if torch_private.compiled_graphs():  # the compiler has processes and threads of its own
             helpers = HelperWatch()
         with device.watch_memory() as first_steady:
-            steady = [instance.time_one_step()]
+            steady = [(yield from self.time_one_step())]
         with device.watch_memory() as later_steady:
             # A long step runs again only to tell a leak from a buffer that was made late.
             if warmup or any_rank(first_steady.live - startup.live > LEAST_GROWTH_BYTES):
-                steady.append(instance.time_one_step())
-            while any_rank(awaits_periodic(instance.timer.every, steady)):
-                steady.append(instance.time_one_step())
-    is_apart = collectives is not None and collectives == collectives_so_far()
-    _refuse_other_devices(device)
-    compiled = torch_private.compiled_graphs() > 0
-    if setup.config["compile"] and not compiled:
-        raise UserError("compile is on, but the class compiled nothing. Call torch.compile.")
-    later_growth = (later_steady.live - first_steady.live) // max(1, len(steady) - 1)
-    hooks, weights = instance.hooks, count_weights()
-    packed_bytes = weights.packed_bytes if device.torch_device.type == HOST.name else 0
-    overhead_bytes = _MODULE_BYTES * (len(sys.modules) - modules) + device.watching_bytes
-    return instance, Probe(
-        build_s=build_s,
-        first_step_ms=first.step_ms + sum(map(sum, first.periodic_ms.values())),
-        compile_s=torch_private.compile_seconds() if compiled else None,
-        steps_ms=[timed.step_ms for timed in (first, *warmup, *steady)],
-        every=instance.timer.every,
-        startup_peak_bytes=max(building.peak, startup.peak + packed_bytes),
-        peak_bytes=max(first_steady.peak, later_steady.peak) + packed_bytes,
-        # Growth twice in a row, since a buffer that is made late grows once.
-        growth_bytes=min(first_steady.live - startup.live, later_growth),
-        memory_method=device.memory_method,
-        device_memory=device.memory(),
-        parameters=weights.parameters,
-        threads=torch.get_num_threads(),
-        tf32=tf32_in_use(),
-        counts=hooks.counts(),
-        notes=hooks.notes() + ([_APART] if is_apart else []),
-        task_keys=hooks.task_keys(),
-        column_styles=hooks.column_styles(),
-        has_output=hooks.has_output(),
-        has_examine=hooks.has_examine(),
-        always_drift=hooks.always_drift(),
-        helpers=helpers.active(),
-        overhead_bytes=overhead_bytes + (_COMPILER_BYTES if compiled else 0),
-    )
+                steady.append((yield from self.time_one_step()))
+            while any_rank(awaits_periodic(self.timer.every, steady)):
+                steady.append((yield from self.time_one_step()))
+        is_apart = collectives is not None and collectives == collectives_so_far()
+        _refuse_other_devices(device)
+        compiled = torch_private.compiled_graphs() > 0
+        if setup.config["compile"] and not compiled:
+            raise UserError("compile is on, but the class compiled nothing. Call torch.compile.")
+        later_growth = (later_steady.live - first_steady.live) // max(1, len(steady) - 1)
+        hooks, weights = self.hooks, count_weights()
+        packed_bytes = weights.packed_bytes if device.torch_device.type == HOST.name else 0
+        overhead_bytes = (
+            _MODULE_BYTES * (len(sys.modules) - built.modules_before) + device.watching_bytes
+        )
+        return Probe(
+            build_s=built.seconds,
+            first_step_ms=first.step_ms + sum(map(sum, first.periodic_ms.values())),
+            compile_s=torch_private.compile_seconds() if compiled else None,
+            steps_ms=[timed.step_ms for timed in (first, *warmup, *steady)],
+            every=self.timer.every,
+            startup_peak_bytes=max(built.peak_bytes, startup.peak + packed_bytes),
+            peak_bytes=max(first_steady.peak, later_steady.peak) + packed_bytes,
+            # Growth twice in a row, since a buffer that is made late grows once.
+            growth_bytes=min(first_steady.live - startup.live, later_growth),
+            memory_method=device.memory_method,
+            device_memory=device.memory(),
+            parameters=weights.parameters,
+            threads=torch.get_num_threads(),
+            tf32=tf32_in_use(),
+            counts=hooks.counts(),
+            notes=hooks.notes() + ([_APART] if is_apart else []),
+            task_keys=hooks.task_keys(),
+            column_styles=hooks.column_styles(),
+            has_output=hooks.has_output(),
+            has_examine=hooks.has_examine(),
+            always_drift=hooks.always_drift(),
+            helpers=helpers.active(),
+            overhead_bytes=overhead_bytes + (_COMPILER_BYTES if compiled else 0),
+        )
+
+    def _settle(self, first: Slice, seconds: float, most: int | None) -> Steps[list[Slice]]:
+        any_rank, steps = self._setup.any_rank, []
+        most = WARMUP_STEPS if most is None else min(most, WARMUP_STEPS)
+        for _ in range(min(most, COMPILED_WARMUP_STEPS) if any_rank(compiled_graphs() > 0) else 0):
+            steps.append((yield from self.time_one_step()))
+        deadline = time.monotonic() + seconds
+        while len(steps) < most:
+            last_s = [first, *steps][-1].step_ms / 1000
+            is_late = bool(steps) and time.monotonic() + last_s >= deadline
+            if any_rank(last_s > LONG_STEP_S or is_late):
+                break
+            steps.append((yield from self.time_one_step()))
+        return steps
 
 
-def _warm_up(
-    instance: Instance, first: Slice, seconds: float, any_rank: Callable[[bool], bool]
-) -> list[Slice]:
-    compiled = any_rank(torch_private.compiled_graphs() > 0)
-    steps = [instance.time_one_step() for _ in range(COMPILED_WARMUP_STEPS if compiled else 0)]
-    deadline = time.monotonic() + seconds
-    while len(steps) < WARMUP_STEPS:
-        last_s = [first, *steps][-1].step_ms / 1000
-        is_late = bool(steps) and time.monotonic() + last_s >= deadline
-        if any_rank(last_s > LONG_STEP_S or is_late):
-            break
-        steps.append(instance.time_one_step())
-    return steps
+_ANSWERS: dict[type, Callable[..., Any]] = {
+    protocol.WarmUp: Instance.warm_up,
+    protocol.TimeSlice: Instance.time_slice,
+    protocol.TimePeriodic: Instance.time_periodic,
+    protocol.ReadFacts: Instance.read_facts,
+    protocol.CountFlops: Instance.count_flops,
+    protocol.CheckPrecision: Instance.check_precision,
+    protocol.Trace: Instance.trace,
+    protocol.Examine: lambda instance: instance.hooks.examine(),
+    protocol.MeasureDrift: Instance.measure_drift,
+}
+
+
+def run_probe(
+    setup: Setup, heartbeat: Callable[[], None], seconds: float, most_warmup: int | None
+) -> tuple[Instance, Probe]:
+    """Build a class's workload with its memory watched, and probe it."""
+    modules = len(sys.modules)
+    with enforce(setup.precision):
+        with setup.device.watch_memory() as building:
+            start = time.perf_counter()
+            instance = Instance(setup, build_workload(setup), heartbeat)
+            setup.device.synchronize()
+            build_s = time.perf_counter() - start
+        heartbeat()
+        built = Built(build_s, building.peak, modules)
+        return instance, run_steps(instance.probe(built, seconds, most_warmup), instance.step)
 
 
 def awaits_periodic(every: dict[str, int], steady: list[Slice]) -> bool:

@@ -7,6 +7,7 @@ import contextlib
 import gc
 import os
 import queue
+import resource
 import signal
 import subprocess
 import sys
@@ -95,6 +96,14 @@ class BacklogWatch:
                 if _size(item) < size:  # a log only grows
                     return size - self._sizes[id(item)]
         return 0
+
+
+def own_bytes() -> int:
+    """This process's resident memory, without the files that it maps."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
+    return (resident - shared) * resource.getpagesize()
 
 
 def core_waits_s() -> dict[str, float]:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from mlbench.core.config import Config
 from mlbench.core.device_kinds import Placement, kind_named
 from mlbench.core.errors import Skip
-from mlbench.core.protocol import GROUP_VARIABLE, STACK_SIGNAL, Rank
+from mlbench.core.protocol import STACK_SIGNAL, Rank
 from mlbench.worker import torch_private
 
 # A group waits while others take their turns, and the parent keeps the only clock that counts.
@@ -35,7 +35,7 @@ def as_rank(config: Config, rank: Rank) -> Config:
         device["threads"] = 1
     if device["threads"] is not None:
         os.environ["OMP_NUM_THREADS"] = str(device["threads"])
-    os.environ.update(_variables(rank))
+    os.environ.update(rank.variables())
     stack_file = os.open(rank.stack_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     faulthandler.register(STACK_SIGNAL, stack_file)
     own = config.copy()
@@ -85,23 +85,3 @@ def collectives_so_far() -> int | None:
         return torch_private.collectives_so_far()
     except RuntimeError:
         return None
-
-
-def _variables(rank: Rank) -> dict[str, str]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    return {
-        **dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], str(rank.index)),
-        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], str(rank.count)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
-        "ROLE_NAME": "default",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(rank.port),
-        "TORCHELASTIC_RUN_ID": Path(rank.folder).name,
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
-        GROUP_VARIABLE: Path(rank.folder).name,
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-        "TORCH_NCCL_ENABLE_MONITORING": "0",  # it takes a stopped process for a hung one
-    }

@@ -9,7 +9,6 @@ import ctypes
 import gc
 import importlib
 import os
-import shutil
 import signal
 import sys
 import traceback
@@ -36,14 +35,13 @@ _WORKER_MODULE = "mlbench.worker.commands"  # imports torch
 _PR_SET_PDEATHSIG = 1
 
 
-def serve(descriptor: int, scratch: str) -> None:
-    """Answer the parent until it goes, then end the workers and delete the folder `scratch`."""
+def serve(descriptor: int) -> None:
+    """Answer the parent until it goes, then end the workers."""
     workers: set[int] = set()
 
     def shut_down(*_: object) -> NoReturn:
         for pid in workers:
             kill_tree(pid)
-        shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
 
     signal.signal(signal.SIGTERM, shut_down)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from mlbench.core.config import Config, arguments, has_own_setup, has_process_group
+from mlbench.core.config import Config, arguments, has_process_group
 from mlbench.core.contract import Workload
 from mlbench.core.errors import UserError
 from mlbench.core.locate import locate
@@ -64,20 +64,12 @@ def setup_on(device: Device, config: Config, pickled: str | None, cache: str) ->
     _use_cache(cache)
     if config["device"]["threads"] is not None:
         torch.set_num_threads(config["device"]["threads"])
-    if not has_own_setup(config):
-        # The old flags: after a write to the new ones, Inductor's reading of these raises.
-        torch.backends.cuda.matmul.allow_tf32 = config["precision"]["tf32"]
-        torch.backends.cudnn.allow_tf32 = config["precision"]["tf32"]
+    # The old flags: after a write to the new ones, Inductor's reading of these raises.
+    torch.backends.cuda.matmul.allow_tf32 = config["precision"]["tf32"]
+    torch.backends.cudnn.allow_tf32 = config["precision"]["tf32"]
     precision = Precision(device.torch_device, **config["precision"])
     optimizer = None if config["optimizer"] is None else OptimizerFactory(config["optimizer"])
     return Setup(config, pickled, device, precision, optimizer)
-
-
-def find_device(config: Config, cache: str) -> str:
-    """The device that a workload with its own setup chooses. It must run to show that."""
-    _use_cache(cache)
-    seed(config["seed"])
-    return workload_class(config, None).find_device(**arguments(config))
 
 
 def _use_cache(cache: str) -> None:

@@ -52,13 +52,16 @@ class SideView:
         outside = [file for file in files if not is_installed(file)]
         return [file for file in outside if os.path.isabs(file) and self.own(file) != file]
 
-    def enter(self) -> None:
+    def enter_folder(self) -> None:
         os.environ["PWD"] = self._own_working_folder()
         os.chdir(os.environ["PWD"])
+
+    def redirect_imports(self) -> None:
         sys.path[:] = map(self._own_entry, sys.path)
         if entries := os.environ.get("PYTHONPATH"):  # for the processes that it starts
             own = map(self._own_entry, entries.split(os.pathsep))
-            os.environ["PYTHONPATH"] = os.pathsep.join(own)
+            if (joined := os.pathsep.join(own)) != entries:
+                os.environ["PYTHONPATH"] = joined
         sys.path_hooks.insert(0, self._finder_of_own_folder)
         sys.path_importer_cache.clear()
         sys.meta_path[:] = [
@@ -163,10 +166,12 @@ class _Redirected:
         return spec_from_file_location(name, own) if os.path.exists(own) else None
 
 
-def enter(side: Side) -> None:
+def enter(side: Side, changes_folder: bool = True) -> None:
     global current
     current = SideView(side)
-    current.enter()
+    if changes_folder:
+        current.enter_folder()
+    current.redirect_imports()
 
 
 def _is_editable_install(finder: object) -> bool:

@@ -2,10 +2,10 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.autograd import DeviceType
 from torch.compiler import is_compiling
@@ -19,17 +19,31 @@ _UNMARKED = nullcontext()
 _MOST_KEPT = 120  # a slice of more steps keeps only their mean
 OPERATORS = 10
 
+T = TypeVar("T")
+# Work that needs steps, and yields for each one. A worker calls `step()` at every yield. An agent
+# returns to the script, and goes on from there when the script has made the step.
+Steps = Generator[None, None, T]
+
+
+def run_steps(work: Steps[T], step: Callable[[], object]) -> T:
+    with closing(work):
+        while True:
+            try:
+                next(work)
+            except StopIteration as done:
+                return done.value
+            step()
+
 
 class Timer:
     def __init__(
         self,
-        step: Callable[[], object],
         device: Device,
         latency: bool = False,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.every: dict[str, int] = {}  # the periodic phases declared or seen so far
-        self.step, self._device, self._latency, self._clock = step, device, latency, clock
+        self._device, self._latency, self._clock = device, latency, clock
         self._mark = device.mark
         self._log: list[tuple[str | None, int, Any]] = []  # entered phase or None, step, mark
         self._streams: list[tuple[str, list[Any]]] = []  # item, marks of its start and arrivals
@@ -39,16 +53,16 @@ class Timer:
         self._has_phases = False
         self.steps_run = 0
 
-    def time(self, steps: int, lead_in: int = 0, split: bool = True) -> Slice:
+    def time(self, steps: int, lead_in: int = 0, split: bool = True) -> Steps[Slice]:
         """One slice. Periodic work is taken out of `step_ms` and listed in `periodic_ms`."""
         headline_marks = split and not self._device.marks_wait
-        blocks = [self._block(lead_in, marks_all=False)] if lead_in else []
-        timed = self._block(steps, headline_marks)
+        blocks = [(yield from self._block(lead_in, marks_all=False))] if lead_in else []
+        timed = yield from self._block(steps, headline_marks)
         if lead_in:
             timed.lead_in_ms = blocks[0].calls_ms or blocks[0].steps_ms or []
         blocks.append(timed)
         if split and not headline_marks and self._has_phases:
-            blocks.append(self._block(steps, marks_all=True))
+            blocks.append((yield from self._block(steps, marks_all=True)))
             # Its marks drain the queue, so the host and the device overlap less than in `timed`.
             timed.phase_pass_ms = blocks[-1].step_ms
         periodic: dict[str, list[float]] = defaultdict(list)
@@ -59,8 +73,8 @@ class Timer:
         timed.streams_ms = blocks[-1].streams_ms
         return timed
 
-    def _block(self, steps: int, marks_all: bool) -> Slice:
-        step, synchronize, clock = self.step, self._device.synchronize, self._clock
+    def _block(self, steps: int, marks_all: bool) -> Steps[Slice]:
+        synchronize, clock = self._device.synchronize, self._clock
         self._log, self._streams, self._marks_all = [], [], marks_all
         ends, mark = [], self._mark
         keeps_steps = not (self._latency or self._device.marks_wait) and 1 < steps <= _MOST_KEPT
@@ -71,7 +85,7 @@ class Timer:
             marks = [mark()] if keeps_steps else []
             start = clock()
             for self._index in range(steps):
-                step()
+                yield
                 if self._latency:
                     synchronize()
                     ends.append(clock())
@@ -158,9 +172,7 @@ class Timer:
         return regular, periodic
 
 
-def trace(
-    step: Callable[[], object], device: Device, steps: int, path: str | None
-) -> list[Operator]:
+def trace(device: Device, steps: int, path: str | None) -> Steps[list[Operator]]:
     """Profile `steps` steps, write the trace to any `path`, and list the costliest operators."""
     marked = {"step"}
 
@@ -173,7 +185,7 @@ def trace(
         with profile(activities=device.profiler_activities) as profiler:
             for _ in range(steps):
                 with record_function("step"):
-                    step()
+                    yield
             device.synchronize()
     finally:
         phases.listener = None

@@ -33,6 +33,7 @@ __all__ = [
 ]
 
 DataLoaderIterator = _BaseDataLoaderIter  # the base of what iter(loader) returns
+NEXT_INDEX, RESET_PASS = "_next_index", "_reset"  # its methods
 
 BROADCAST_COALESCED = "_broadcast_coalesced"  # in torch.distributed: how DDP sends its weights
 
@@ -88,6 +89,15 @@ def compile_without_a_pool() -> None:
 def never_compile(package: str) -> None:
     """Have Dynamo run this package's functions as they are, but compile those that they call."""
     importlib.import_module("torch._dynamo.trace_rules").add(package)
+
+
+def compile_only_inline(function: Any) -> None:
+    """Have Dynamo trace through the function, but never compile it as a frame of its own."""
+    importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
+
+
+def dispatches_to_modes() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.Python)
 
 
 def compiled_graphs() -> int:

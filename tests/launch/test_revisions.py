@@ -16,7 +16,7 @@ import mlbench
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import DescribeClass
 from mlbench.launch.launcher import Launch, Launcher
-from mlbench.launch.revisions import clear_abandoned
+from mlbench.launch.scratch import clear_abandoned
 from mlbench.plan.grammar import parse
 from mlbench.report.table import table
 from mlbench.worker.sides import SideView

@@ -1,7 +1,8 @@
 """A device whose work runs behind the host, on a made-up clock."""
 
+from stepping import Timer
+
 from mlbench.worker.devices import Cpu
-from mlbench.worker.timing import Timer
 
 
 class Queue(Cpu):

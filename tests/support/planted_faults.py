@@ -4,12 +4,12 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
+from stepping import Timer
 
 from mlbench.core.errors import Skip
 from mlbench.worker import commands, flops, instance
 from mlbench.worker.devices import Cpu
 from mlbench.worker.precision import Precision
-from mlbench.worker.timing import Timer
 from mlbench.workloads import known
 
 

@@ -25,8 +25,9 @@ from mlbench.core.errors import Skip, UserError
 from mlbench.core.interpreter import python_command
 from mlbench.core.protocol import Columns
 from mlbench.worker import processes
-from mlbench.worker.commands import Responder, failure_from
+from mlbench.worker.commands import Responder
 from mlbench.worker.hooks import Hooks
+from mlbench.worker.link import failure_from
 from mlbench.worker.setup import seed
 
 USERS_FILE = """

@@ -9,6 +9,7 @@ import pytest
 import torch
 from conftest import FAKE, ONCE, custom
 from fake_cuda import GIB, MIB, OLD_DRIVER, FakeCuda
+from stepping import Timer
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor.exc import InductorError
 from training_support import optimizer, precision, stepped
@@ -24,10 +25,10 @@ from mlbench.results.advice import slow_half
 from mlbench.run import machines
 from mlbench.run.preflight import Preflight
 from mlbench.worker import cuda, instance
-from mlbench.worker.commands import Responder, failure_from
+from mlbench.worker.commands import Responder
 from mlbench.worker.devices import describe_machine, open_device
 from mlbench.worker.flops import count_flops
-from mlbench.worker.timing import Timer
+from mlbench.worker.link import failure_from
 from mlbench.workloads.training_step import TrainingStep, skip_if_overflow_is_ignored
 
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 from conftest import ONCE, custom
 from fake_cuda import FakeCuda
+from stepping import Timer
 
 import mlbench
 from mlbench.core.device_kinds import KINDS
 from mlbench.core.errors import UserError
 from mlbench.worker.devices import Device, describe_machine, device_class, open_device
-from mlbench.worker.timing import Timer
 
 GIB = 2**30
 

@@ -41,25 +41,25 @@ def test_only_the_users_files_and_the_targets_package_are_listed(imported, tmp_p
     imported("ours.layers", "site-packages/ours/layers.py")
     imported("kernel", "cache/kernel.py")
     imported("__main__", "script.py")
-    files = ImportLog().read("ours.train.Step").files
+    files = ImportLog(Path.cwd()).read("ours.train.Step").files
     assert files["helper"] == SourceFile("lib/helper.py", DIGEST)
     assert files["ours.layers"] == SourceFile("site-packages/ours/layers.py", DIGEST)
     assert files[__name__].path == __file__  # outside the working directory
     assert not files.keys() & {"theirs", "debians", "kernel", "__main__", "os", "torch", "mlbench"}
-    assert "mlbench" not in ImportLog().read("mlbench.workloads.known.Repeated").files
+    assert "mlbench" not in ImportLog(Path.cwd()).read("mlbench.workloads.known.Repeated").files
 
 
 def test_a_file_keeps_the_digest_that_it_had_when_first_seen(imported):
-    path, log = imported("helper", "helper.py"), ImportLog()
+    path, log = imported("helper", "helper.py"), ImportLog(Path.cwd())
     log.read("a.B")
     path.write_text("x = 2")
     assert log.read("a.B").files["helper"].digest == DIGEST
-    assert ImportLog().read("a.B").files["helper"].digest != DIGEST
+    assert ImportLog(Path.cwd()).read("a.B").files["helper"].digest != DIGEST
 
 
 def test_a_file_written_after_the_start_is_marked_even_if_it_is_backdated(imported):
     imported("early", "early.py")
-    log, started_ns = ImportLog(), time.time_ns()
+    log, started_ns = ImportLog(Path.cwd()), time.time_ns()
     late = imported("late", "late.py")
     os.utime(late, (0, 0))
     while late.stat().st_ctime_ns <= started_ns:  # a file system's clock is coarse
@@ -78,7 +78,7 @@ def test_odd_modules_are_neither_woken_nor_listed(monkeypatch):
     with monkeypatch.context() as patch:
         for name, module in odd.items():
             patch.setitem(sys.modules, name, module)
-        files = ImportLog().read("a.B").files
+        files = ImportLog(Path.cwd()).read("a.B").files
     assert not files.keys() & odd.keys()
 
 

@@ -6,6 +6,7 @@ import torch
 from fake_mps import GIB, MIB, FakeMps
 from fake_workers import FakeWorker
 from report_support import point, saved_results
+from stepping import Timer
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mlbench
@@ -18,7 +19,6 @@ from mlbench.worker import commands
 from mlbench.worker.flops import count_flops
 from mlbench.worker.mps import Mps
 from mlbench.worker.setup import Setup
-from mlbench.worker.timing import Timer
 
 aten = torch.ops.aten
 

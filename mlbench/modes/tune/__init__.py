@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mlbench.core.command import fill
-from mlbench.core.config import has_own_setup, select
+from mlbench.core.command import filled_command
+from mlbench.core.config import has_own_setup
 from mlbench.core.point import Point
 from mlbench.core.protocol import Machine
 from mlbench.engine import capacity
@@ -228,7 +228,7 @@ class Tuner:
         tuning.overrides = self._candidates.typed(winner)
         config = self._candidates.point(winner).config
         if has_own_setup(config):
-            tuning.command = fill(select(config, "workload.command") or [], config["sweep"])
+            tuning.command = filled_command(config)
 
 
 def _enter_largest(

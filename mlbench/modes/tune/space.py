@@ -149,8 +149,7 @@ class Candidates:
         return self._space.values(*setting)
 
     def typed(self, setting: Setting) -> list[str]:
-        values = self.values(setting)  # Hydra's own text for a flag is True or False
-        return [as_typed(o._replace(text=None) if type(o.value) is bool else o) for o in values]
+        return list(map(as_typed, self.values(setting)))
 
     def title(self, setting: Setting) -> str:
         return self._space.title(self.values(setting))

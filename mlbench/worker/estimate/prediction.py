@@ -34,7 +34,8 @@ from mlbench.worker.estimate.stand_ins import COMPILED, stand_ins, without_check
 from mlbench.worker.flops import count_flops
 from mlbench.worker.instance import LEAST_GROWTH_BYTES, Instance, awaits_periodic
 from mlbench.worker.precision import enforce
-from mlbench.worker.setup import Setup, setup_on
+from mlbench.worker.setup import Setup, build_workload, setup_on
+from mlbench.worker.timing import run_steps
 from mlbench.worker.torch_private import tree_leaves
 from mlbench.worker.weights import count_weights
 
@@ -97,10 +98,10 @@ def _refuse_unsupported(config: Config) -> None:
 
 def _run(setup: Setup, hollow: HollowMode, heartbeat: Callable[[], None]) -> Prediction:
     ledger = hollow.ledger
-    instance = Instance(setup, heartbeat)
+    instance = Instance(setup, build_workload(setup), heartbeat)
     heartbeat()
     with _telling_updates_apart(ledger):
-        instance.time_one_step()
+        run_steps(instance.time_one_step(), instance.step)
         gc.collect()
         startup_peak, operators = ledger.peak, hollow.device_operators
         _label_gradients(ledger)
@@ -108,7 +109,7 @@ def _run(setup: Setup, hollow: HollowMode, heartbeat: Callable[[], None]) -> Pre
         lives = [ledger.live]
         steady: list[Slice] = []
         while len(steady) < 2 or awaits_periodic(instance.timer.every, steady):
-            steady.append(instance.time_one_step())
+            steady.append(run_steps(instance.time_one_step(), instance.step))
             hollow.close_sum()
             ledger.settle()
             lives.append(ledger.live)
@@ -137,7 +138,7 @@ def _count_flops(instance: Instance, heartbeat: Callable[[], None]) -> Flops:
         return Flops(None, f"its periodic phases repeat only every {steps} steps")
 
     def step() -> None:
-        instance.timer.step()
+        instance.step()
         heartbeat()
 
     try:

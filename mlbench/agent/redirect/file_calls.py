@@ -1,17 +1,15 @@
-"""Python's file functions, rewritten to go through the overlay. The rest are built on these."""
+"""Python's file functions, rewritten to go through the view. The rest are built on these."""
 
 import builtins
 import errno
 import io
 import os
-import tempfile
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
-from mlbench.workloads.script.guard import backstop, disk
-from mlbench.workloads.script.guard.listing import Entry, Listing
-from mlbench.workloads.script.guard.overlay import Overlay
-from mlbench.workloads.script.guard.patching import Patcher, Wrapper
+from mlbench.agent.patching import Patcher, Wrapper
+from mlbench.agent.redirect import disk
+from mlbench.agent.redirect.view import View
 
 Call = Callable[..., Any]
 
@@ -31,8 +29,8 @@ CAPABILITIES = (
 class FileCalls:
     """Each method takes the original function, and then the script's arguments."""
 
-    def __init__(self, overlay: Overlay) -> None:
-        self._overlay = overlay
+    def __init__(self, view: View) -> None:
+        self._view = view
 
     def patch(self, patcher: Patcher) -> None:
         wrappers: dict[str, Wrapper] = {
@@ -59,8 +57,6 @@ class FileCalls:
                         functions.add(getattr(os, name))
         patcher.wrap(io, "open", self._open)
         builtins.open = io.open
-        tempfile.gettempdir()  # it finds the folder by writing there
-        patcher.wrap(tempfile, "_sanitize_params", self._temporary_name)
 
     def _open(
         self,
@@ -75,40 +71,39 @@ class FileCalls:
         opener: Call | None = None,
     ) -> Any:
         arguments = (file, mode, buffering, encoding, errors, newline, closefd)
-        if not _is_path(file) or (mode in ("r", "rb") and not self._overlay.may_differ(file)):
+        if not _is_path(file) or (mode in ("r", "rb") and not self._view.may_differ(file)):
             return original(*arguments, opener)
         # With an opener, the file object keeps the name that the script gave.
-        with backstop.opening_through_opener():
-            return original(*arguments, opener or _opener)
+        return original(*arguments, opener or _opener)
 
     def _os_open(
         self, original: Call, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
     ) -> Any:
-        overlay = self._overlay
+        view = self._view
         writes = flags & disk.WRITE_FLAGS
-        if not writes and dir_fd is None and not overlay.may_differ(path):
+        if not writes and dir_fd is None and not view.may_differ(path):
             return original(path, flags, mode)
         exclusive = flags & os.O_CREAT and flags & os.O_EXCL
-        resolved = overlay.resolve(path, dir_fd, not (exclusive or flags & os.O_NOFOLLOW))
-        if not writes or overlay.is_direct(resolved):
-            target = overlay.locate(resolved)
+        resolved = view.resolve(path, dir_fd, not (exclusive or flags & os.O_NOFOLLOW))
+        if not writes or view.is_direct(resolved):
+            target = view.locate(resolved)
         elif exclusive:
-            target = overlay.for_creating(resolved)
+            target = view.for_creating(resolved)
         elif _is_unnamed(flags):
-            target = overlay.places.temp
-        elif not flags & os.O_CREAT and overlay.kind(resolved) is None:
+            target = view.root
+        elif not flags & os.O_CREAT and view.kind(resolved) is None:
             raise disk.failure(errno.ENOENT, path)
         else:
-            target = overlay.for_writing(resolved, "open", keep=not flags & os.O_TRUNC)
+            target = view.for_writing(resolved, "open", keep=not flags & os.O_TRUNC)
         return original(target, flags, mode)
 
     def _read(self, original: Call, path: Any, *args: Any, **options: Any) -> Any:
-        overlay = self._overlay
-        if not _is_path(path) or not (options.get("dir_fd") or overlay.may_differ(path)):
+        view = self._view
+        if not _is_path(path) or not (options.get("dir_fd") or view.may_differ(path)):
             return original(path, *args, **options)
         follow = options.get("follow_symlinks", original.__name__ not in LINK_READERS)
         try:
-            located = overlay.locate(overlay.resolve(path, options.pop("dir_fd", None), follow))
+            located = view.locate(view.resolve(path, options.pop("dir_fd", None), follow))
         except OSError:
             if original.__name__ == "access":
                 return False
@@ -118,33 +113,33 @@ class FileCalls:
     def _create(
         self, original: Call, path: Any, *args: Any, dir_fd: int | None = None, **options: Any
     ) -> None:
-        resolved = self._overlay.resolve(path, dir_fd, follow=False)
-        original(self._overlay.for_creating(resolved), *args, **options)
+        resolved = self._view.resolve(path, dir_fd, follow=False)
+        original(self._view.for_creating(resolved), *args, **options)
 
     def _set_attribute(
         self, original: Call, path: Any, *args: Any, dir_fd: int | None = None, **options: Any
     ) -> None:
-        overlay = self._overlay
+        view = self._view
         if isinstance(path, int):
-            if not overlay.is_original(disk.path_of(path)):
+            if not view.is_original(disk.path_of(path)):
                 original(path, *args, **options)
             return
         follow = options.get("follow_symlinks", original.__name__ not in LINK_ATTRIBUTE_SETTERS)
-        resolved = overlay.resolve(path, dir_fd, follow)
+        resolved = view.resolve(path, dir_fd, follow)
         # The user's own entry is left as it is: a new mode or time is not worth a copy.
-        if not overlay.is_original(resolved):
-            if overlay.kind(resolved) is None:
+        if not view.is_original(resolved):
+            if view.kind(resolved) is None:
                 raise disk.failure(errno.ENOENT, path)
-            original(overlay.locate(resolved), *args, **options)
+            original(view.locate(resolved), *args, **options)
 
     def _truncate(self, original: Call, path: Any, length: int) -> None:
         if not isinstance(path, int):
-            path = self._overlay.for_writing(self._overlay.resolve(path), "os.truncate", length > 0)
+            path = self._view.for_writing(self._view.resolve(path), "os.truncate", length > 0)
         original(path, length)
 
     def _remove(self, original: Call, path: Any, *, dir_fd: int | None = None) -> None:
-        resolved = self._overlay.resolve(path, dir_fd, follow=False)
-        self._overlay.remove(resolved, folder=original.__name__ == "rmdir")
+        resolved = self._view.resolve(path, dir_fd, follow=False)
+        self._view.remove(resolved, folder=original.__name__ == "rmdir")
 
     def _rename(
         self,
@@ -155,8 +150,8 @@ class FileCalls:
         src_dir_fd: int | None = None,
         dst_dir_fd: int | None = None,
     ) -> None:
-        resolve = self._overlay.resolve
-        self._overlay.rename(resolve(src, src_dir_fd, False), resolve(dst, dst_dir_fd, False))
+        resolve = self._view.resolve
+        self._view.rename(resolve(src, src_dir_fd, False), resolve(dst, dst_dir_fd, False))
 
     def _link(
         self,
@@ -168,8 +163,8 @@ class FileCalls:
         dst_dir_fd: int | None = None,
         follow_symlinks: bool = True,
     ) -> None:
-        source = self._overlay.resolve(src, src_dir_fd, follow_symlinks)
-        self._overlay.link(source, self._overlay.resolve(dst, dst_dir_fd, follow=False))
+        source = self._view.resolve(src, src_dir_fd, follow_symlinks)
+        self._view.link(source, self._view.resolve(dst, dst_dir_fd, follow=False))
 
     def _symlink(
         self,
@@ -180,46 +175,39 @@ class FileCalls:
         *,
         dir_fd: int | None = None,
     ) -> None:
-        original(src, self._overlay.for_creating(self._overlay.resolve(dst, dir_fd, follow=False)))
+        original(src, self._view.for_creating(self._view.resolve(dst, dir_fd, follow=False)))
 
     def _getcwd(self, original: Call) -> Any:
         real = original()
-        return _like(real, self._overlay.as_seen(os.fsdecode(real)))
+        return _like(real, self._view.as_seen(os.fsdecode(real)))
 
     def _chdir(self, original: Call, path: Any) -> None:
         if not isinstance(path, int):
-            path = self._overlay.locate(self._overlay.resolve(path))
+            path = self._view.locate(self._view.resolve(path))
         original(path)
-        self._overlay.note_working_folder()
+        self._view.note_working_folder()
 
     def _listdir(self, original: Call, path: Any = None) -> Any:
         folder = self._folder(path)
-        if self._overlay.is_untouched(folder):
+        if self._view.is_untouched(folder):
             return original(path if isinstance(path, int) else _like(path, folder))
-        return [_like(path, name) for name in self._overlay.entries(folder)]
+        return [_like(path, name) for name in self._view.entries(folder)]
 
     def _scandir(self, original: Call, path: Any = None) -> Any:
-        overlay, folder = self._overlay, self._folder(path)
+        view, folder = self._view, self._folder(path)
         given = "." if path is None else path
-        if overlay.is_untouched(folder) and not (_is_path(given) and overlay.may_differ(given)):
+        if view.is_untouched(folder) and not (_is_path(given) and view.may_differ(given)):
             return original(path)
         prefix = "" if isinstance(given, int) else os.fsdecode(given)
         return Listing(
             Entry(_like(path, name), _like(path, os.path.join(prefix, name)), f"{folder}/{name}")
-            for name in overlay.entries(folder)
+            for name in view.entries(folder)
         )
 
     def _folder(self, path: Any) -> str:
         if isinstance(path, int):
-            return self._overlay.resolve(".", path)
-        return self._overlay.resolve("." if path is None else path)
-
-    def _temporary_name(self, original: Call, *args: Any) -> Any:
-        """Make temporary files real, since compilers, sockets and imports must find them."""
-        prefix, suffix, folder, output_type = original(*args)
-        if os.fsdecode(folder) == tempfile.gettempdir():
-            folder = _like(folder, self._overlay.places.temp)
-        return prefix, suffix, folder, output_type
+            return self._view.resolve(".", path)
+        return self._view.resolve("." if path is None else path)
 
 
 def _opener(path: Any, flags: int) -> int:
@@ -237,3 +225,51 @@ def _is_unnamed(flags: int) -> bool:
 def _like(given: Any, path: str) -> Any:
     """A call that is given bytes answers in bytes."""
     return os.fsencode(path) if isinstance(given, bytes) else path
+
+
+class Entry:
+    """An `os.DirEntry` that asks through the view."""
+
+    def __init__(self, name: Any, path: Any, absolute: str) -> None:
+        self.name, self.path, self._absolute = name, path, absolute
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._absolute, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return os.lstat(self._absolute).st_ino
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self._absolute)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self._absolute) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self._absolute) and (follow_symlinks or not self.is_symlink())
+
+
+class Listing:
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Entry:
+        return next(self._entries)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries = iter(())

@@ -1,9 +1,7 @@
 """Replacing functions, in modules that are loaded and in those that the script imports later."""
 
 import functools
-import glob
 import sys
-import tempfile
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
@@ -12,14 +10,15 @@ from typing import Any
 Wrapper = Callable[..., Any]  # takes the original function, and then the caller's arguments
 Patch = Callable[[ModuleType], None]
 
-# The guard itself and Python's import system reach the real disk through these.
+# The redirection itself and Python's import system reach the real disk through these.
 UNPATCHED = ("posix", "_io")
 
 
 class Patcher:
     def __init__(self) -> None:
         self._replaced: dict[int, tuple[Any, Any]] = {}  # holds the original, to keep its id
-        self._waiting: dict[str, Patch] = {}
+        self._before: dict[str, list[Callable[[], None]]] = {}
+        self._after: dict[str, list[Patch]] = {}
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper, static: bool = False) -> None:
         original = getattr(owner, name)
@@ -43,7 +42,10 @@ class Patcher:
         if sys.modules.get(name) is not None:
             patch(sys.modules[name])
         else:
-            self._waiting[name] = patch
+            self._after.setdefault(name, []).append(patch)
+
+    def before_import(self, name: str, action: Callable[[], None]) -> None:
+        self._before.setdefault(name, []).append(action)
 
     def start(self) -> None:
         """Watch imports, and update the names that loaded modules bound to the originals."""
@@ -53,13 +55,17 @@ class Patcher:
                 names = object.__getattribute__(module, "__dict__")  # wakes no lazy module
                 for key in [key for key, value in names.items() if id(value) in self._replaced]:
                     names[key] = self._current(names[key])
-        # A NamedTemporaryFile keeps `os.unlink` as a default argument.
-        for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
-            if isinstance(method, FunctionType) and method.__defaults__:
-                method.__defaults__ = tuple(map(self._current, method.__defaults__))
-        # From Python 3.13, pathlib's glob keeps `os.scandir` in a class.
-        for globber in [value for value in vars(glob).values() if isinstance(value, type)]:
-            for key, value in list(vars(globber).items()):
+        self._update_standard_library()
+
+    def _update_standard_library(self) -> None:
+        """Those of its modules that are already loaded keep two functions in other places."""
+        if tempfile := sys.modules.get("tempfile"):  # `os.unlink`, as a default argument
+            for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
+                if isinstance(method, FunctionType) and method.__defaults__:
+                    method.__defaults__ = tuple(map(self._current, method.__defaults__))
+        glob = vars(sys.modules["glob"]) if "glob" in sys.modules else {}
+        for globber in [value for value in glob.values() if isinstance(value, type)]:
+            for key, value in list(vars(globber).items()):  # `os.scandir`, from Python 3.13
                 if isinstance(value, staticmethod) and id(value.__func__) in self._replaced:
                     setattr(globber, key, staticmethod(self._current(value.__func__)))
 
@@ -67,26 +73,33 @@ class Patcher:
         return self._replaced[id(value)][1] if id(value) in self._replaced else value
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in self._waiting:
+        if name not in self._before and name not in self._after:
             return None
         for finder in sys.meta_path:
             spec = None if finder is self else finder.find_spec(name, path, target)
             if spec is not None:
                 # Without a loader it is only a folder of that name, such as a run's wandb/.
                 if spec.loader is not None:
-                    spec.loader = _PatchingLoader(spec.loader, self._waiting[name])  # type: ignore[assignment]
+                    spec.loader = _PatchingLoader(spec.loader, self)  # type: ignore[assignment]
                 return spec
         return None
 
+    def run_module(self, loader: Any, module: ModuleType) -> None:
+        name = module.__name__
+        for action in self._before.pop(name, []):
+            action()
+        loader.exec_module(module)
+        for patch in self._after.pop(name, []):
+            patch(sys.modules[name])
+
 
 class _PatchingLoader:
-    def __init__(self, loader: Any, patch: Patch) -> None:
-        self._loader, self._patch = loader, patch
+    def __init__(self, loader: Any, patcher: Patcher) -> None:
+        self._loader, self._patcher = loader, patcher
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._patch(sys.modules[module.__spec__.name])
+        self._patcher.run_module(self._loader, module)

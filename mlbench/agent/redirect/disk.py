@@ -1,10 +1,12 @@
-"""The disk as it really is. The guard replaces functions in `os`, and leaves `posix` alone."""
+"""The disk as it really is. Functions in `os` are replaced, and those in `posix` are not."""
 
+import errno
 import fcntl
 import os
 import posix
 import stat
 import sys
+from collections.abc import Callable
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
@@ -70,3 +72,41 @@ def copy_file(source: str, target: str) -> None:
 
 def failure(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
+
+
+MOST_LINKS = 40  # as on Linux
+
+
+def is_system(path: str) -> bool:
+    """Files in /dev/shm are ordinary ones, and may be checkpoints."""
+    return path.startswith(("/dev/", "/proc/", "/sys/")) and not is_within(path, "/dev/shm")
+
+
+def follow_links(absolute: str, last: bool = True, locate: Callable[[str], str] = str) -> str:
+    """Like `realpath`. `last` follows the final name too, and `locate` finds a path on the"""
+    reached, links = "/", 0
+    names = _names(absolute)
+    while names:
+        name = names.pop(0)
+        if name == "..":
+            reached = os.path.dirname(reached)
+            continue
+        path = os.path.join(reached, name)
+        if is_system(path):
+            return os.path.normpath(os.path.join(path, *names))
+        located = locate(path)
+        if (names or last) and kind(located) == stat.S_IFLNK:
+            links += 1
+            if links > MOST_LINKS:
+                raise failure(errno.ELOOP, absolute)
+            target = posix.readlink(located)
+            names = _names(target) + names
+            if target.startswith("/"):
+                reached = "/"
+        else:
+            reached = path
+    return reached
+
+
+def _names(path: str) -> list[str]:
+    return [name for name in path.split("/") if name not in ("", ".")]

@@ -14,24 +14,24 @@ import stat
 import zlib
 from typing import Any
 
-from mlbench.workloads.script.guard import disk
-from mlbench.workloads.script.guard.links import follow_links
-from mlbench.workloads.script.guard.places import Places
-from mlbench.workloads.script.guard.stopped import stopped
+from mlbench.agent.redirect import disk
+from mlbench.agent.redirect.disk import follow_links, is_system
 
 NAME_SLOTS = 2**20
 ANY_ORIGINAL = "/"  # no file has this name. Its flag says that one of the user's has changed
 LARGEST_COPY = 4 * 2**30
 
 
-class Overlay:
-    def __init__(self, places: Places) -> None:
-        self.places = places
-        self._new, self._gone = f"{places.root}/new", f"{places.root}/gone"
+class View:
+    """`scratch` is the one folder that may really be written to. `root` is inside it."""
+
+    def __init__(self, root: str, scratch: str) -> None:
+        self.root, self._scratch = root, scratch
+        self._new, self._gone = f"{root}/new", f"{root}/gone"
         disk.make_folders(self._new)
         disk.make_folders(self._gone)
         # A flag for the hash of each changed name, so that most reads need no extra system call.
-        with open(f"{places.root}/names", "a+b") as flags:
+        with open(f"{root}/names", "a+b") as flags:
             flags.truncate(NAME_SLOTS)
             self._changed_names = mmap.mmap(flags.fileno(), NAME_SLOTS)
         self.note_working_folder()
@@ -96,7 +96,7 @@ class Overlay:
 
     def is_direct(self, path: str) -> bool:
         """Whether changes to this path go to the disk itself."""
-        if self.locate(path) != path or not self.places.is_writable(path):
+        if self.locate(path) != path or not self._is_writable(path):
             return False
         folder = os.path.dirname(path)
         return self.locate(folder) == folder
@@ -131,7 +131,7 @@ class Overlay:
     def is_original(self, path: str) -> bool:
         """Whether the script sees one of the user's own entries here."""
         is_real = self.locate(path) == path and disk.kind(path) is not None
-        return is_real and not self.places.is_writable(path)
+        return is_real and not self._is_writable(path)
 
     def remove(self, path: str, folder: bool) -> None:
         kind = self.kind(path)
@@ -161,7 +161,7 @@ class Overlay:
         if replaced is not None and (is_folder or replaced == stat.S_IFDIR):
             self.remove(destination, is_folder)  # fails where the rename would
         target = self._place_for(destination)
-        if self._holds_original(source):
+        if self.is_original(source):
             self._check_size(source, "a rename")
         else:
             located = self.locate(source)
@@ -179,22 +179,15 @@ class Overlay:
     def link(self, source: str, destination: str) -> None:
         target = self.for_creating(destination)
         located = self.locate(source)
-        in_overlay = located != source and target != destination
-        if in_overlay or (self.is_direct(source) and target == destination):
+        in_view = located != source and target != destination
+        if in_view or (self.is_direct(source) and target == destination):
             posix.link(located, target, follow_symlinks=False)
         else:  # a write through a real link would reach the user's file
             self._check_size(source, "os.link")
             self._copy(source, target)
 
-    def _holds_original(self, path: str) -> bool:
-        """A folder in a cache may look new, and still have older files in it."""
-        if self.is_original(path):
-            return True
-        if self.locate(path) != path or not disk.is_folder(path):
-            return False
-        if not self.is_untouched(path):
-            return True
-        return any(self._holds_original(f"{path}/{name}") for name in posix.listdir(path))
+    def _is_writable(self, path: str) -> bool:
+        return is_system(path) or disk.is_within(path, self._scratch)
 
     def _place_for(self, path: str) -> str:
         if self.is_direct(path):
@@ -216,15 +209,13 @@ class Overlay:
             for name in self.entries(path):
                 self._copy(f"{path}/{name}", f"{target}/{name}")
             return
-        partial = f"{self.places.root}/copy-{os.urandom(8).hex()}"  # no reader sees half a file
-        if not disk.is_within(target, self._new):
-            partial = f"{target}.incomplete"
+        partial = f"{self.root}/copy-{os.urandom(8).hex()}"  # no reader sees half a file
         if kind == stat.S_IFLNK:
             posix.symlink(posix.readlink(located), partial)
         elif kind == stat.S_IFREG:
             disk.copy_file(located, partial)
         else:
-            raise stopped("a rename or link", path, "a pipe, socket or device cannot be copied")
+            raise disk.failure(errno.EPERM, path)  # a pipe, socket or device cannot be copied
         posix.rename(partial, target)
 
     def _remove_tree(self, path: str) -> None:
@@ -244,8 +235,8 @@ class Overlay:
         limit = min(LARGEST_COPY, space.f_bavail * space.f_frsize // 2)
         size = self._size(path)
         if size > limit:
-            why = f"a copy would take {size / 2**30:.1f} GiB, and {limit / 2**30:.1f} is the limit"
-            raise stopped(call, path, why)
+            why = f"that would take {size / 2**30:.1f} GiB, and {limit / 2**30:.1f} is the limit"
+            raise OSError(errno.EFBIG, f"{call} needs a copy of the file, and {why}", path)
 
     def _is_changed(self, name: str) -> bool:
         return self._changed_names[_slot(name)] == 1

@@ -1,0 +1,338 @@
+"""Following a script's loop through the calls that it makes to torch."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial, wraps
+from threading import get_ident
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, get_worker_info
+
+from mlbench.agent import lines, modules
+from mlbench.agent.patching import Patcher
+from mlbench.agent.samples import Pass, SampleCount, size_of_index
+from mlbench.agent.steps import LONGEST, Cycle, Finder
+from mlbench.core import phases
+from mlbench.core.command import STEP_KINDS
+from mlbench.worker import torch_private
+from mlbench.worker.torch_private import DataLoaderIterator
+
+COMPARED_STEPS = 3  # enough to show a change to the update, before rounding has grown
+_OTHER = "other"
+_MOST_LOSSES = 64
+_NEVER_COMPILED = ("loop", "samples", "steps", "serving", "clock", "patching")
+
+
+class Loop:
+    """Names the phases of the script's loop, and calls `at_step` between each two steps.
+
+    Where a loader feeds the loop, a step ends as the first batch after an update is asked for.
+    Otherwise it ends with the update that completes a cycle. In a script that makes no updates,
+    its backward passes, batches or calls of modules take their place.
+    """
+
+    def __init__(self, kind: str | None, finder: Finder, at_step: Callable[[], None]) -> None:
+        self.kind, self.cycle, self.samples = kind, Cycle(), SampleCount()
+        self.steps = 0
+        self.has_started = False  # the steps so far were the script's start, and are not measured
+        self.calls: Counter[str] = Counter()  # of each kind
+        self.skipped = 0  # updates, by a loss scaler
+        self.first_losses: list[Tensor] = []
+        self.is_fed: bool | None = None  # by a loader. None until that is known
+        self.is_in_call = False
+        self._finder, self._at_step = finder, at_step
+        self._thread: int | None = get_ident()
+        self._is_due = self._awaits_batch = False
+        self._updating = self._in_backward = self._loading = False
+        self._compiled_calls = 0  # that have yet to return
+        self._last_pass: Pass | None = None
+        self._timer: phases.Listener | None = None
+        self._open = [(_OTHER, 1)]
+        self._timed: list[AbstractContextManager[object]] = []
+
+    def watch(self, patcher: Patcher) -> None:
+        """Wrap torch's functions for the rest of this process's life."""
+        patcher.wrap(Optimizer, "__init__", self._make_optimizer)
+        patcher.wrap(Optimizer, "__setstate__", self._make_optimizer)  # as it is unpickled
+        patcher.wrap(torch.amp.GradScaler, "step", self._scaled_update)
+        patcher.wrap(torch.autograd, "backward", self._backward)
+        patcher.wrap(torch.autograd, "grad", self._backward)
+        patcher.wrap(DataLoader, "__iter__", self._start_pass)
+        patcher.wrap(DataLoaderIterator, "__next__", self._next_batch)
+        patcher.wrap(DataLoaderIterator, torch_private.NEXT_INDEX, _note_index)
+        patcher.wrap(DataLoaderIterator, torch_private.RESET_PASS, _forget_indices)
+        patcher.wrap(torch, "compile", self._compile)
+        self._wrap_step = partial(patcher.wrap, name="step", wrapper=self._update)
+        call = modules.watch_calls(self)
+        lines.on_reaching(self._reach_line)
+
+        def hide_from_compiler(_: object) -> None:
+            for name in _NEVER_COMPILED:
+                torch_private.never_compile(f"mlbench.agent.{name}")
+            torch_private.never_compile("mlbench.worker")
+            torch_private.compile_only_inline(call)
+
+        patcher.on_import("torch._dynamo", hide_from_compiler)
+
+    def after_fork(self) -> None:
+        """A fork of a script that has begun is its helper. One from before may be a rank."""
+        self._thread = None if self.calls or self._loading else get_ident()
+        self.is_in_call = self._thread is None
+
+    def _is_script(self) -> bool:
+        """False in the script's other threads and helpers, and in code that is being compiled."""
+        return not is_compiling() and get_ident() == self._thread and get_worker_info() is None
+
+    def forward(self, call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._loading or self._in_backward or not self._is_script():
+            return call(module, *args, **kwargs)
+        self._end_step_if_due()
+        self.is_in_call = True
+        try:
+            result = self._in_phase("forward", call, module, *args, **kwargs)
+        finally:
+            self.is_in_call = False
+        # A loss or an activation is a module too, and may be made anew for each call.
+        is_counted = self.kind in (None, "forward")
+        if is_counted and (not isinstance(module, nn.Module) or _has_tensors(module)):
+            self._note("forward", id(module))
+        self._end_step_if_due()
+        return result
+
+    def _compile(self, compile: Any, *args: Any, **kwargs: Any) -> Any:
+        """A step ends only after a compiled call, which puts back the dispatcher's old state."""
+        compiled = compile(*args, **kwargs)
+        if not args or not isinstance(compiled, FunctionType):
+            return compiled
+
+        def run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._compiled_calls += 1
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._compiled_calls -= 1
+
+        @wraps(compiled)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self.is_in_call:
+                return compiled(*args, **kwargs)
+            return self.forward(run, compiled, *args, **kwargs)
+
+        return call
+
+    def _make_optimizer(
+        self, make: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any
+    ) -> None:
+        make(optimizer, *args, **kwargs)
+        self._finder.has_optimizer = True
+        if self.kind in (None, "update") and _actor(optimizer) not in self.cycle.members:
+            self.cycle.expected.add(_actor(optimizer))
+        # Not a hook of torch's: those run inside a profiler's block, which a pause must not split.
+        if not hasattr(type(optimizer).step, "watched_by_mlbench"):
+            self._wrap_step(type(optimizer))
+            vars(type(optimizer).step)["watched_by_mlbench"] = True
+
+    def _update(self, step: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        self._has_updated = True
+        if args and callable(args[0]):
+            args = (partial(self._outside_optimizer, args[0]), *args[1:])
+        if callable(kwargs.get("closure")):
+            kwargs["closure"] = partial(self._outside_optimizer, kwargs["closure"])
+        return self._take_turn(optimizer, partial(step, optimizer, *args, **kwargs))
+
+    def _scaled_update(
+        self, step: Any, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A skipped update ends a step too, or that step would hold two batches."""
+
+        def update_or_skip() -> Any:
+            self._has_updated = False
+            result = step(scaler, optimizer, *args, **kwargs)
+            self.skipped += not self._has_updated
+            return result
+
+        return self._take_turn(optimizer, update_or_skip)
+
+    def _take_turn(self, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
+        # An optimizer may run in a gradient's hook, which a GPU calls on a thread of its own.
+        is_ours = self._is_script() or (self._in_backward and not is_compiling())
+        if self._updating or not is_ours:  # a wrapper or a scaler calls the optimizer that it holds
+            return update()
+        self._updating = True
+        try:
+            result = self._in_phase("optimizer", update)
+        finally:
+            self._updating = False
+        self._note("update", _actor(optimizer))
+        self._end_step_if_due()
+        return result
+
+    def _outside_optimizer(self, closure: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._in_phase(_OTHER, closure, *args, **kwargs)
+
+    def _backward(self, backward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._in_backward or self._loading or not self._is_script():
+            return backward(*args, **kwargs)
+        self._end_step_if_due()
+        self.samples.note_backward()
+        if self.steps < COMPARED_STEPS and args and len(self.first_losses) < _MOST_LOSSES:
+            self._keep_loss(args[0])
+        self._in_backward = True
+        try:
+            result = self._in_phase("backward", backward, *args, **kwargs)
+        finally:
+            self._in_backward = False
+        self._note("backward", "backward")
+        self._end_step_if_due()
+        return result
+
+    def _keep_loss(self, loss: object) -> None:
+        if type(loss) is Tensor and loss.numel() == 1:
+            self.first_losses.append(loss.detach().clone())
+
+    def _start_pass(self, start: Any, loader: DataLoader[Any]) -> Any:
+        if self._loading or not self._is_script():
+            return start(loader)
+        self._before_batch(None)
+        iterator = self._wait_for(start, loader)
+        if isinstance(iterator, DataLoaderIterator):
+            vars(iterator)["mlbench_pass"] = Pass(iterator, loader, _indices(iterator))
+        return iterator
+
+    def _next_batch(self, fetch: Any, iterator: Any) -> Any:
+        current: Pass | None = vars(iterator).get("mlbench_pass")
+        if current is None or self._loading or not self._is_script():
+            return fetch(iterator)
+        self._before_batch(current)
+        try:
+            if self.kind is None and self._finder.cuts(current.batches):
+                raise StopIteration
+            batch = self._wait_for(fetch, iterator)
+        except StopIteration:
+            current.is_exhausted = True
+            raise
+        current.batches += 1
+        self._last_pass = current
+        self.samples.note_batch(current, batch, torch.is_grad_enabled())
+        self._note("batch", "batch")
+        return batch
+
+    def _before_batch(self, current: Pass | None) -> None:
+        if self._awaits_batch and (self.is_fed or current is self._last_pass):
+            self.is_fed = self._is_due = True
+        self._end_step_if_due()
+
+    def _wait_for(self, load: Any, source: Any) -> Any:
+        self._loading = True  # a dataset may call modules, or read from a DataLoader of its own
+        try:
+            return self._in_phase("data", load, source)
+        finally:
+            self._loading = False
+
+    def _reach_line(self) -> None:
+        if self._is_script():
+            self._is_due = self.cycle.is_settled = True
+            self._end_step_if_due()
+
+    def _note(self, kind: str, actor: Hashable) -> None:
+        self.calls[kind] += 1
+        if self.kind is None and self._finder.note(kind):
+            self.kind = kind
+        if kind != self.kind:
+            return
+        completes_cycle = self.cycle.ends_with(actor)
+        has_loader = kind != "forward" and self._last_pass is not None and self._last_pass.goes_on
+        if self.is_fed is None and (not has_loader or self.calls[kind] > LONGEST):
+            self.is_fed = False
+        if has_loader and self.is_fed is not False:
+            self._awaits_batch = True
+        else:
+            self._is_due |= completes_cycle
+
+    def _end_step_if_due(self) -> None:
+        """Where that is unsafe, a later call ends it."""
+        if not self._is_due or self._updating or self._in_backward or self._compiled_calls:
+            return
+        # Leaving inference mode puts back the dispatcher's old state, without the FLOP counter.
+        if self.kind in STEP_KINDS[2:] and torch.is_inference_mode_enabled():
+            return
+        self._is_due = self._awaits_batch = False
+        self.steps += 1
+        self.samples.end_step()
+        self.has_started = self.has_started or bool(self.is_fed) or self.cycle.is_settled
+        if self.has_started:
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        """Phases that are open go on in the next step."""
+        while self._timed:
+            self._timed.pop().__exit__(None, None, None)
+        phases.listener = self._timer
+        self._at_step()
+        self._timer, phases.listener = phases.listener, self._own_phase
+        for name, every in self._open:
+            self._start_timing(name, every)
+
+    def _in_phase(self, name: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._open.append((name, 1))
+        self._start_timing(name, 1)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._stop_timing()
+
+    def _own_phase(self, name: str, every: int) -> AbstractContextManager[object]:
+        """For a script that calls `mlbench.phase`."""
+        return self._phase(name, every) if self._is_script() else nullcontext()
+
+    @contextmanager
+    def _phase(self, name: str, every: int) -> Iterator[None]:
+        self._open.append((name, every))
+        self._start_timing(name, every)
+        try:
+            yield
+        finally:
+            self._stop_timing()
+
+    def _start_timing(self, name: str, every: int) -> None:
+        if self._timer is not None:
+            self._timed.append(self._timer(name, every))
+            self._timed[-1].__enter__()
+
+    def _stop_timing(self) -> None:
+        self._open.pop()
+        if self._timed:
+            self._timed.pop().__exit__(None, None, None)
+
+
+def _actor(optimizer: Optimizer) -> int:
+    """Its first parameter, so that one made anew for each epoch is still the same actor."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            return id(parameter)
+    return id(optimizer)
+
+
+def _has_tensors(module: nn.Module) -> bool:
+    return any(True for _ in module.parameters()) or any(True for _ in module.buffers())
+
+
+def _indices(iterator: Any) -> deque[int | None]:
+    return vars(iterator).setdefault("mlbench_indices", deque())
+
+
+def _note_index(draw: Any, iterator: Any) -> Any:
+    index = draw(iterator)
+    _indices(iterator).append(size_of_index(index))
+    return index
+
+
+def _forget_indices(reset: Any, iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _indices(iterator).clear()
+    return reset(iterator, *args, **kwargs)

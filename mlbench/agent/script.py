@@ -1,0 +1,87 @@
+"""What a row says of a script: the members that a workload's class would have."""
+
+from typing import Any
+
+from torch import Tensor
+
+from mlbench.agent.loop import Loop
+from mlbench.agent.steps import LONGEST
+from mlbench.core.command import STEP_KINDS, Orders
+from mlbench.core.config import select
+
+_SKIPPED_SHARE = 0.05
+_STEPS = {
+    "update": "one optimizer update",
+    "backward": "one backward pass, since the script makes no update through torch.optim",
+    "batch": "one batch of its DataLoader",
+    "forward": "one call of its model",
+}
+_CYCLES = {"update": "optimizers", "forward": "models"}
+
+
+class Script:
+    """Made at the end of the script's start. The script makes its steps itself."""
+
+    def __init__(self, loop: Loop, orders: Orders) -> None:
+        self._loop, self._orders = loop, orders
+        self._asked = select(orders.config, "workload.step")
+        self.task_keys = ["command", *orders.config["sweep"]]  # any may change the data or model
+        self.output = self._first_losses if loop.first_losses else None
+        self._at_start = loop.steps, loop.skipped, loop.samples.samples
+
+    def counts(self) -> dict[str, float]:
+        steps, _, samples = self._at_start
+        drawn = self._loop.samples.samples - samples
+        if self._loop.samples.why_unknown() or not drawn:
+            return {}
+        return {"samples": drawn / (self._loop.steps - steps)}
+
+    def facts(self) -> dict[str, Any]:
+        loop = self._loop
+        found: dict[str, Any] = {"guard": self._orders.guard, "step_kind": self._asked or loop.kind}
+        if reason := loop.samples.why_unknown():
+            found |= {"samples_per_s": None, "samples_per_s_reason": reason}
+        if not loop.samples.has_loader:
+            found |= {"data_ms": None, "data_ms_reason": "its main thread reads no DataLoader"}
+        return found
+
+    def notes(self) -> list[str]:
+        guard = self._orders.guard
+        has_network = guard == "none" or select(self._orders.config, "workload.network")
+        return [
+            f"a step is {self._step()}",
+            f"guard={guard}, network {'on' if has_network else 'off'}",
+        ]
+
+    def _step(self) -> str:
+        loop, kind = self._loop, str(self._loop.kind)
+        if kind not in STEP_KINDS:
+            return f"one pass through {self._asked}"
+        if kind == "update" and loop.is_fed:
+            return "one turn of the loop, from the first batch after an update to the next"
+        if len(loop.cycle.members) > 1:
+            return f"one whole cycle of its {len(loop.cycle.members)} {_CYCLES[kind]}"
+        return _STEPS[kind].partition(",")[0] if self._asked else _STEPS[kind]
+
+    def warnings(self) -> list[str]:
+        loop, found = self._loop, []
+        steps, skipped = loop.steps - self._at_start[0], loop.skipped - self._at_start[1]
+        if skipped > max(1, _SKIPPED_SHARE * steps):
+            found.append(
+                f"The loss scaler skipped {skipped} updates in {steps} steps. Each counts as a "
+                "step, so optimizer_ms is low. If the scale was still settling, try "
+                "measure.warmup=100."
+            )
+        if loop.cycle.has_changed and not loop.is_fed:
+            found.append(
+                f"One optimizer or model had over {LONGEST} turns while another had none, so the "
+                "steps are not all the same work. If the script runs in stages, give it the "
+                "arguments that run only one, or name a line of its loop with workload.step."
+            )
+        if not self._asked and loop.kind != "update" and loop.calls["update"]:
+            found.append("It began to train only later. To time that, add workload.step=update.")
+        return found
+
+    def _first_losses(self) -> list[Tensor]:
+        """As they were passed to backward()."""
+        return list(self._loop.first_losses)
