@@ -15,8 +15,9 @@ import remembered_configs
 from fake_workers import FakeServer
 from places import SUPPORT
 
-from mlbench.launch import host
+from mlbench.launch import host, runs
 from mlbench.launch.launcher import Launcher
+from mlbench.launch.scratch import Scratch
 from mlbench.main import main
 from mlbench.modes.sweep import Sweep
 from mlbench.plan.request import ConfigFiles, Request
@@ -164,3 +165,15 @@ class CommandLine:
 def cli(tmp_path):
     """The command line in a process of its own."""
     return CommandLine(tmp_path)
+
+
+@pytest.fixture
+def needs():
+    """Skips a test of a guard that this machine lacks."""
+
+    def needs(guard):
+        with contextlib.closing(Scratch()) as space:
+            if reason := runs.why_unavailable(guard, space, network=False):
+                pytest.skip(f"no {guard}: {reason}")
+
+    return needs

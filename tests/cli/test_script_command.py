@@ -3,11 +3,12 @@
 from pathlib import Path
 
 import pytest
+from clocked import PLAIN, START
 from conftest import ONCE
-from test_script_workload import PLAIN, START
 
 import mlbench
 from mlbench.cli.parser import with_script_as_overrides
+from mlbench.core.command import filled_command
 from mlbench.core.protocol import Machine
 from mlbench.plan.grid import Grid
 from mlbench.plan.points import Planner
@@ -29,6 +30,25 @@ def test_every_word_reaches_the_script_as_typed():
     assert config["workload"]["command"] == ["train.py", *ODD_WORDS]
 
 
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ("False,True,false", ["False", "True", "false"]),
+        ("3.10,3.1,1e-3,1_000,007", ["3.10", "3.1", "1e-3", "1_000", "007"]),
+        ("choice(True,'a,b',None)", ["True", "a,b", "None"]),
+        ("TRUE", ["TRUE"]),
+        ("range(1,3)", ["1", "2"]),
+        ("'','--amp'", [None, "--amp"]),
+    ],
+)
+def test_a_value_goes_into_its_placeholder_as_typed(server, values, words):
+    grid = grid_of(f"+sweep.network={values}", "--", "true", "{network}", "--n={network}")
+    with Preflight(server, {}) as preflight:
+        points = Planner(grid, preflight, "cpu").plan()
+    expected = [["true", word, f"--n={word}"] if word else ["true"] for word in words]
+    assert [filled_command(point.config) for point in points] == expected
+
+
 def test_overrides_after_the_dashes_are_still_overrides():
     argv = ["-m", "--", "workload=bptt", "seed=1"]
     assert with_script_as_overrides(argv) == argv
@@ -37,15 +57,14 @@ def test_overrides_after_the_dashes_are_still_overrides():
 def test_a_sweep_names_the_wait_for_data_and_resumes(command):
     slow_data = START.replace("    spend(1)\n", "    spend(float(sys.argv[1]))\n")
     Path("train.py").write_text(slow_data + PLAIN)
-    argv = ["+sweep.wait=1,14", *ONCE, "hydra.sweep.dir=out", "-m", "--", "python", "train.py"]
+    argv = ["+sweep.wait=1,46", *ONCE, "hydra.sweep.dir=out", "-m", "--", "python", "train.py"]
     first = command(*argv, "{wait}", "${kept}")
     assert first.returncode == 0, first.stderr
-    assert "cannot guard what a subprocess writes" in first.stderr
     said = " ".join(first.stdout.split())
-    assert "The loop is waiting for data: 50% of the step at wait=14. Try more" in said
+    assert "The loop is waiting for data: 50% of the step at wait=46. Try more" in said
     assert "precision" not in said
     table = mlbench.load("out")
-    assert (table["data_ms"] / table["backward_ms"]).tolist() == pytest.approx([0.5, 7])
+    assert (table["data_ms"] / table["backward_ms"]).tolist() == pytest.approx([0.5, 23])
     assert table["precision"].isna().all()
     assert "2 of 2 points are already finished" in command("resume", "out").stderr
 
@@ -62,7 +81,10 @@ def test_a_script_keeps_torchs_own_tf32_default(command):
         (["train.py"], "put -- before it"),
         (["workload=script"], "Put your command after --"),
         (["workload=bptt", "--", "train.py"], "Remove workload=bptt"),
-        (["--", "OMP_NUM_THREADS=1", "train.py"], "+env.vars.OMP_NUM_THREADS=1"),
+        (["--", "python"], "names no script"),
+        (["--", "no-such-launcher", "train.py"], "no program or file"),
+        (["workload.step=epoch", "--", "train.py"], "as in train.py:42"),
+        (["workload.guard=off", "--", "train.py"], "one of: auto, overlay"),
         (["--", "missing.py"], "There is no file missing.py"),
         (["+sweep.batch=1", "--", "train.py", "{bacth}"], "never uses sweep.batch"),
         (["+sweep.model=a", "--", "train.py", "{model}"], "+sweep.my_model"),

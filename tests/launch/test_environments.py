@@ -184,13 +184,6 @@ def test_a_python_that_cannot_serve_is_refused(here, run, tmp_path, python, mess
         run(f"env.python={python}")
 
 
-def test_a_script_without_greenlet_is_told_to_install_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "greenlet", None)
-    monkeypatch.delitem(sys.modules, "mlbench.workloads.script.turns", raising=False)
-    with pytest.raises(UserError, match="-m pip install greenlet"):
-        __import__("mlbench.workloads.script.turns")
-
-
 @pytest.fixture
 def installed(fake):
     """What the fake environments `old` and `new` hold. A test may change it."""

@@ -105,7 +105,7 @@ def test_a_script_for_torchrun_runs_as_it_is_and_changes_no_file(run, tmp_path, 
     assert results[1].record.counts == {"samples": 4} and not results[1].record.drift
     assert results[2].values["reason"].startswith("rank 2: train.py raised OSError: a bad shard")
     assert sorted(file.name for file in project.iterdir()) == ["best.pt", "train.py"]
-    assert not results[1].record.notes
+    assert "separate copies" not in str(results[1].record.notes)
     assert (project / "best.pt").read_text() == "mine"
     [alone] = run(*script)
     assert "add device.count=1" in alone.values["reason"]

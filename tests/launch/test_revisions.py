@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 from conftest import ONCE, column, kinds
 
@@ -371,9 +372,9 @@ def test_only_abandoned_copies_are_cleared(repository, tmp_path, monkeypatch):
     (tmp_path / "temp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temp"))
     program = """
-from mlbench.launch.revisions import Revisions
-copies = Revisions()
-copies.side("main", [])
+from mlbench.launch.launcher import Launcher
+launcher = Launcher()
+launcher.revisions.side("main", [])
 print(flush=True)
 input()
 """
@@ -383,7 +384,10 @@ input()
         process.stdout.readline()
         clear_abandoned()
         [left] = (tmp_path / "temp").iterdir()
+        [shell] = psutil.Process(process.pid).children()
+        shell.kill()  # as the end of a cluster job does
         process.kill()
+    assert left.exists()
     with Launcher():
         assert not left.exists()
     assert Path("data/x").read_text() == "kept"

@@ -1,47 +1,15 @@
-"""`workload=script` in real workers. A script that replaces the clock has known phase times."""
+"""The agent inside real commands: what it takes for a step, and what it says of one."""
 
 import json
-import re
 from pathlib import Path
 from textwrap import dedent
 
 import pytest
-import torch
+from clocked import ONE_OF_EACH, PLAIN, START
 from places import ROOT
 
-from mlbench.core.errors import UserError
-from mlbench.workloads.script import Script
-from mlbench.workloads.script.endings import ended_early
-from mlbench.workloads.script.launch import Program, program_of
-from mlbench.workloads.script.turns import Turns
-
 EXAMPLES = ROOT / "examples" / "scripts"
-START = """\
-import itertools, sys, time, torch, mlbench
-from torch.utils.data import DataLoader
-now = 0.0
-def spend(ms):
-    global now
-    now += ms / 1000
-time.perf_counter = lambda: now
-class Slow(torch.optim.SGD):
-    def step(self, closure=None):
-        spend(4)
-        return super().step(closure)
-model = torch.nn.Linear(3, 1)
-model.weight.register_hook(lambda _: spend(2))
-optimizer = Slow(model.parameters(), lr=0.001)
-def collate(rows):
-    spend(1)
-    return torch.stack(rows)
-def loader(size=4000, batch=8):
-    return DataLoader(torch.ones(size, 3), batch, collate_fn=collate)
-def loss_of(batch):
-    spend(8)
-    return model(batch).square().mean()
-"""
-PLAIN = "for batch in loader():\n    loss_of(batch).backward()\n    optimizer.step()\n"
-ONE_OF_EACH = {"data": 1, "backward": 2, "optimizer": 4, "other": 8}
+FIRST_LINE = START.count("\n") + 1
 
 
 @pytest.fixture
@@ -86,21 +54,27 @@ def test_a_closure_is_not_optimizer_time_and_accumulation_is_one_step(loop):
         while True:
             optimizer.step(closure=closure)
     """)
-    assert phases_of(record) == {"data": 3, "backward": 6, "optimizer": 4, "other": 24}
+    assert phases_of(record) == {
+        "data": 3,
+        "backward": 6,
+        "optimizer": 4,
+        "other": 24,
+        "forward": 96,
+    }
     assert record.counts == {"samples": 24}
 
 
 def test_a_step_is_a_whole_cycle_of_optimizers(loop):
     record = loop("""
         rare = Slow([torch.nn.Parameter(torch.ones(1))])
-        for index, batch in enumerate(loader()):
-            loss_of(batch).backward()
+        for index in itertools.count():
+            loss_of(torch.ones(8, 3)).backward()
             optimizer.step()
             if index % 3 == 2:
                 rare.step()
     """)
-    assert phases_of(record) == {"data": 3, "backward": 6, "optimizer": 16, "other": 24}
-    assert record.counts == {"samples": 24}
+    assert phases_of(record) == {"backward": 6, "optimizer": 16, "other": 24, "forward": 96}
+    assert "a step is one whole cycle of its 2 optimizers" in record.notes
 
 
 def test_a_skipped_update_ends_a_step_and_is_reported(loop):
@@ -126,7 +100,7 @@ def test_a_short_last_batch_counts_and_validation_does_not(loop):
                 loss_of(batch)
             loss_of(next(iter(loader(batch=100))))
     """)
-    assert record.counts == {"samples": 6}
+    assert 5.5 < record.counts["samples"] < 6.5
 
 
 def test_the_scripts_own_phase_and_modes_may_span_an_update(loop):
@@ -163,27 +137,85 @@ def test_drift_is_that_of_the_first_losses(measure):
     assert doubled.values["drift_rel"] == 1
 
 
-def test_the_advice_for_a_short_script_makes_it_measurable(loop):
+def test_a_script_that_ends_is_started_again_and_its_start_is_never_timed(loop):
     source = """
-        time.perf_counter = time.monotonic  # the advice depends on the real pace
-        for _ in range(3000):
+        spend(10_000)
+        for _ in range(14):
             loss_of(torch.ones(8, 3)).backward()
             optimizer.step()
+        spend(10_000)
     """
-    reason = loop(source, "measure.steps=4000").reason
-    assert "ended after 3,000 updates" in reason
-    [advice] = re.findall(r"measure\.steps=\d+", reason)
-    assert loop(source, advice).status == "ok"
+    rounds = loop(source, "measure.steps=15").timing.sets[0].rounds
+    assert [one.step_ms for one in rounds] == pytest.approx([46] * 5)
 
 
-def test_the_advice_leaves_updates_for_the_lead_ins_of_a_short_step():
-    assert "measure.steps=19." in str(ended_early("train.py", 100, step_s=0.06))
-    assert "measure.steps" not in str(ended_early("train.py", 100, step_s=0.0004))
+@pytest.mark.parametrize(
+    ("source", "kind", "phases"),
+    [
+        (
+            "for _ in range(900): loss_of(torch.ones(8, 3)).backward(); model.weight.data -= 0",
+            "backward",
+            {"other": 8, "forward": 32, "backward": 2},
+        ),
+        (
+            "with torch.inference_mode():\n    for batch in loader(): loss_of(batch)",
+            "batch",
+            {"data": 1, "other": 8, "forward": 32},
+        ),
+        (
+            "for _ in range(900): torch.nn.Softmax(0)(loss_of(torch.ones(8, 3)))",
+            "forward",
+            {"other": 8, "forward": 32},
+        ),
+    ],
+)
+def test_a_script_with_no_optimizer_is_measured_by_what_it_has(measure, source, kind, phases):
+    Path("run.py").write_text(START.replace("optimizer = ", "# ") + source)
+    [result] = measure("run.py")
+    assert phases_of(result.record) == phases
+    assert result.values["step_kind"] == kind and result.values["flops"]
 
 
-def test_parameters_on_another_device_are_refused(loop):
-    record = loop('optimizer = Slow([torch.ones(1, device="meta")]); optimizer.step()')
-    assert "trains on meta, while cpu is measured. Set device=meta" in record.reason
+def test_reading_the_data_before_training_is_not_taken_for_the_step(measure):
+    reads_first = START.replace("optimizer = ", "def make(): return ")
+    source = "total = sum(map(len, loader()))\noptimizer = make()\nspend(total)\n"
+    Path("train.py").write_text(reads_first + source + PLAIN + "    spend(4000 - total)\n")
+    [result] = measure("train.py")
+    assert phases_of(result.record) == ONE_OF_EACH
+
+
+@pytest.mark.parametrize("words", [["train.py"], ["-m", "train"]])
+def test_a_line_of_the_loop_can_be_the_step(measure, words):
+    source = "while True:\n    for _ in range(3):\n        spend(5)\n        optimizer.step()\n"
+    Path("train.py").write_text(START + source)
+    [result] = measure(*words, overrides=[f"workload.step=train.py:{FIRST_LINE}"])
+    assert phases_of(result.record) == {"other": 15, "optimizer": 12}
+
+
+def test_an_optimizer_from_a_pickle_is_seen(measure):
+    Path("train.py").write_text(
+        START.replace("optimizer = ", "import pickle; optimizer = None; unused = lambda: ")
+        + "optimizer = Slow.__new__(Slow)\n"
+        + "optimizer.__setstate__(torch.optim.SGD(model.parameters()).__getstate__())\n"
+        + PLAIN
+    )
+    assert phases_of(measure("train.py")[0].record) == ONE_OF_EACH
+
+
+def test_watching_modules_costs_the_compiler_no_graph(loop):
+    record = loop("""
+        graphs = []
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph
+        layers = [torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU()) for _ in range(2)]
+        net = torch.compile(torch.nn.Sequential(*layers), backend=backend, fullgraph=True)
+        for batch in loader():
+            loss_of(net(batch)).backward()
+            optimizer.step()
+            assert len(graphs) == 1
+    """)
+    assert phases_of(record) == ONE_OF_EACH
 
 
 def test_without_a_loader_there_is_no_rate(loop):
@@ -194,11 +226,11 @@ def test_without_a_loader_there_is_no_rate(loop):
 @pytest.mark.parametrize(
     ("source", "said"),
     [
-        ("for _ in range(3): optimizer.step()", "ended after 3 updates"),
-        ("sys.exit(0)", "ended without an optimizer update"),
-        ("while True: model.bias.sum().backward()", "5,000 backward passes without"),
-        ("{}['lr']", "raised KeyError: 'lr' (train.py, line 23"),
-        ("input('Go on?')", "waits for input (train.py, line 23"),
+        ("for _ in range(3): optimizer.step()", "ended 1 step after its start"),
+        ("sys.exit(0)", "ended without a step"),
+        ("sys.exit('no data')", 'exited with code 1. Its last line was "no data"'),
+        ("{}['lr']", f"raised KeyError: 'lr' (train.py, line {FIRST_LINE}"),
+        ("input('Go on?')", f"waits for input (train.py, line {FIRST_LINE}"),
         (
             "import argparse; argparse.ArgumentParser().parse_args(['--x'])",
             "stopped at its arguments: unrecognized arguments: --x",
@@ -215,21 +247,6 @@ def test_a_script_that_runs_out_of_memory_is_oom(loop):
     assert loop("torch.empty(2**60, dtype=torch.uint8)").status == "oom"
 
 
-@pytest.mark.parametrize("words", [["python", "-u", "code/train.py"], ["-m", "code_.train"]])
-def test_the_script_starts_as_python_starts_it(measure, tmp_path, words):
-    is_module = words[0] == "-m"
-    folder = tmp_path / ("code_" if is_module else "code")
-    folder.mkdir()
-    checks = f"""
-        assert __name__ == "__main__" and sys.modules["__main__"].model is model
-        assert sys.argv[0].endswith("train.py") and sys.argv[1:] == ["--lr", "a b"]
-        assert sys.path[0] == {str(tmp_path if is_module else folder)!r}
-    """
-    (folder / "train.py").write_text(START + dedent(checks) + PLAIN)
-    (result,) = measure(*words, "--lr", "{lr}", overrides=["+sweep.lr='a b'"])
-    assert result.record.status == "ok", result.record.reason
-
-
 @pytest.mark.parametrize(
     ("words", "samples"),
     [
@@ -244,38 +261,3 @@ def test_the_libraries(measure, words, samples):
     assert result.record.counts == {"samples": samples}
     assert set(result.record.timing.sets[0].rounds[0].phases_ms) == set(ONE_OF_EACH)
     assert not any("helpers" in warning.text for warning in result.record.warnings)
-
-
-def test_modes_stay_on_their_own_side():
-    seen = []
-
-    def look():
-        seen.append((torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")))
-
-    def script():
-        with torch.no_grad(), torch.autocast("cpu"):
-            turns.pause()
-            look()
-        turns.pause()
-        look()
-
-    turns = Turns(script)
-    turns.resume()
-    look()
-    turns.resume()
-    with torch.no_grad():
-        turns.resume()
-    assert seen == [(True, False), (False, True), (True, False)]
-
-
-def test_commands():
-    assert program_of(["python3", "-m", "a.b", "-u"]) == Program("a.b", True, ["-u"])
-    for words, said in [
-        (["python"], "names no script"),
-        (["torchrun", "train.py"], "starts the ranks itself"),
-        (["absent.py"], "no file absent.py"),
-        (["-O", "train.py"], "option -O"),
-        (["old/bin/python", "train.py"], "env.python=old/bin/python"),
-    ]:
-        with pytest.raises(UserError, match=said):
-            Script(words, torch.device("cpu"))

@@ -1,15 +1,25 @@
-"""The guard cannot be undone, so each test runs its script in a process of its own."""
+"""Each tier of the guard, for real: the script sees its writes, and the user does not."""
 
-import importlib.util
-import multiprocessing
+import contextlib
 import os
+import shutil
+import socket
 import stat
 import sys
 import textwrap
-import traceback
 from pathlib import Path
 
 import pytest
+from conftest import wait_for
+
+from mlbench.core.command import Orders
+from mlbench.launch import endings, runs
+from mlbench.launch.keeper import Job
+from mlbench.launch.scratch import Scratch
+
+WITHOUT_ROOT = ["unshare", "--map-user=1000", "--map-group=1000"]
+KERNEL_TIERS = ["overlay", "overlay without root"]
+TIERS = [*KERNEL_TIERS, "confine"]
 
 
 def snapshot(folder):
@@ -19,29 +29,6 @@ def snapshot(folder):
         contents = path.read_bytes() if stat.S_ISREG(status.st_mode) else None
         found[path] = (status.st_mode, status.st_ino, status.st_nlink, status.st_mtime_ns, contents)
     return found
-
-
-def run_script(source, before, project, guarded):
-    from mlbench.workloads.script import guard
-
-    os.chdir(project)
-    os.environ |= {
-        "TORCHINDUCTOR_CACHE_DIR": str(project.parent / "compiled"),
-        "HF_HOME": str(project.parent / "hf"),
-        "TORCH_HOME": str(project.parent / "torch"),
-        "HF_HUB_OFFLINE": "1",
-    }
-    sys.argv = ["train.py"]
-    names = {"__name__": "__main__", "StoppedWrite": guard.StoppedWrite}
-    try:
-        exec("import os, shutil, sys, pytest, torch\nfrom pathlib import Path", names)
-        exec(textwrap.dedent(before), names)
-        if guarded:
-            guard.install()
-        exec(textwrap.dedent(source), names)
-    except BaseException:
-        traceback.print_exc(file=sys.__stderr__)
-        os._exit(1)
 
 
 @pytest.fixture
@@ -54,25 +41,54 @@ def project(tmp_path):
     return folder
 
 
+@pytest.fixture(params=TIERS)
+def tier(request):
+    return request.param
+
+
 @pytest.fixture
-def script(project):
-    """Run a script, and by default check that the project is as it was."""
-    # Not a fork of pytest, which may have used torch's threads.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+def script(project, tier, needs, monkeypatch):
+    """Run a script's text in the tier, check that the project is as it was, and return the log."""
+    guard, before_keeper = tier.split()[0], []
+    monkeypatch.chdir(project)
+    if tier == "overlay without root":
+        if not shutil.which("unshare"):
+            pytest.skip("no unshare")
+        before_keeper += WITHOUT_ROOT
+    usual = runs.python_command
+    monkeypatch.setattr(runs, "python_command", lambda *call: [*before_keeper, *usual(*call)])
+    needs(guard)
 
-    def run(source, before="", guarded=True):
-        original = snapshot(project)
-        process = context.Process(target=run_script, args=(source, before, project, guarded))
-        process.start()
-        process.join()
-        assert process.exitcode == 0
-        assert (snapshot(project) == original) == guarded
+    def run(source, code=0, network=False):
+        original, log = snapshot(project), project.parent / "log.txt"
+        file = project.parent / "train.py"
+        imports = "".join(f"import {name}\n" for name in ("pytest", "torch") if name in source)
+        file.write_text(
+            f"import os, shutil, sys\nfrom pathlib import Path\n{imports}{textwrap.dedent(source)}"
+        )
+        config = {"seed": 0, "workload": {"network": network}, "measure": {"timeout": 600}}
+        config["device"] = {"type": "cpu", "threads": None}
+        with contextlib.closing(Scratch()) as space:
+            one, shared = runs.Run(space), str(space.shared)
+            argv, variables = [sys.executable, str(file)], [dict(os.environ)]
+            job = Job(
+                argv, str(project), variables, guard, network, str(one.layers), shared, str(log)
+            )
+            # No line is ever reached, so the agent lets the script run to its end.
+            orders = Orders(
+                config, str(project), guard, "no.py:1", False, shared, shared, None, None
+            )
+            one.start(job, orders, [])
+            wait_for(lambda: one.exit_code() is not None)
+            one.end()
+        assert one.exit_code() == code, log.read_text()
+        assert snapshot(project) == original
+        return endings.Ending("train.py", log.read_text(), guard, config, True)
 
+    run.before_keeper = before_keeper
     return run
 
 
-# Each also runs without the guard, which shows that its assertions are the disk's own behaviour.
 FILE_CALLS = {
     "save then rename": """
         torch.save({"step": 7}, "last.pt.tmp")
@@ -201,88 +217,116 @@ FILE_CALLS = {
 
 @pytest.mark.parametrize("name", FILE_CALLS)
 def test_a_script_sees_its_own_writes_and_the_user_does_not(script, name):
-    if name == "parquet" and importlib.util.find_spec("pyarrow") is None:
-        pytest.skip("needs pyarrow")
     script(FILE_CALLS[name])
-    script(FILE_CALLS[name], guarded=False)
 
 
-def test_a_spawned_process_shares_the_overlay(script):
+def test_a_child_reads_what_the_script_has_just_written(script):
     script("""
-        import multiprocessing
-        context = multiprocessing.get_context("spawn")
+        import subprocess
         Path("new.pt").write_text("new")
-        child = context.Process(target=shutil.move, args=("new.pt", "last.pt"))
-        child.start()
-        child.join()
+        moves = "import shutil; shutil.move('new.pt', 'last.pt')"
+        subprocess.run([sys.executable, "-c", moves], env={}, check=True)
+        assert subprocess.check_output(["cat", "last.pt"]) == b"new"
         assert Path("last.pt").read_text() == "new"
     """)
 
 
-def test_calls_that_go_around_the_overlay_are_stopped(script):
-    script(
+NATIVE_WRITES = [
+    "echo lost > last.pt",
+    "rm -r runs",
+    "mv last.pt other.pt",
+    "truncate -s 0 last.pt",
+    "ln last.pt $TMPDIR/link && echo lost > $TMPDIR/link",
+    "mkdir new",
+]
+
+
+@pytest.mark.parametrize("line", NATIVE_WRITES)
+def test_another_program_changes_nothing(script, tier, line):
+    line = line.replace("$TMPDIR", "${TMPDIR:-.}")
+    is_refused = tier == "confine"
+    ending = script(f"sys.exit(bool(os.system({line!r})))", code=int(is_refused))
+    if is_refused and "ln" not in line:
+        assert "refuses the writes of native libraries" in ending.failure(1).reason
+
+
+def test_another_program_changes_no_mode_or_time(script):
+    script("os.system('chmod 000 last.pt runs; touch -d 2001-01-01 last.pt')")
+
+
+@pytest.mark.parametrize("tier", KERNEL_TIERS)
+def test_a_native_library_reads_what_it_wrote_after_a_backup(script):
+    script("""
+        import pyarrow, pyarrow.feather
+        os.rename("runs", "runs.old")
+        os.replace("last.pt", "last.bak")
+        pyarrow.feather.write_feather(pyarrow.table({"a": [7]}), "last.pt")
+        assert pyarrow.feather.read_table("last.pt")["a"].to_pylist() == [7]
+        assert Path("runs.old/old/weights.pt").read_text() == "old weights"
+    """)
+
+
+@pytest.mark.parametrize("tier", ["overlay"])
+def test_a_project_with_a_mount_inside_it(script, project, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "x").write_text("data")
+    mounts = f'mount --bind {data} {project}/runs/old && exec "$@"'
+    script.before_keeper += ["unshare", "-rm", "sh", "-c", mounts, "sh"]
+    script("""
+        assert Path("runs/old/x").read_text() == "data"
+        assert not os.system("echo new > last.pt && echo new > runs/old/x && mkdir out")
+        assert Path("last.pt").read_text() == "new\\n"
+    """)
+    assert (data / "x").read_text() == "data"
+
+
+def test_loaders_leave_nothing_in_shared_memory(script):
+    ending = script(
         """
-        import io
-        for call in [
-            lambda: early_open("last.pt", "w"),
-            lambda: io.FileIO("last.pt", "w"),
-            lambda: early_remove("last.pt"),
-            lambda: early_replace("last.pt", "other.pt"),
-        ]:
-            with pytest.raises(StoppedWrite, match="project/last.pt.*Turn that write off"):
-                call()
-        """,
-        before="early_open, early_remove, early_replace = open, os.remove, os.replace",
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        kept = torch.ones(9).share_memory_()
+        print(*Path("/dev/shm").glob(f"torch_{os.getpid()}_*"), flush=True)
+        if os.fork():
+            os._exit(3)
+        import time; time.sleep(600)
+    """,
+        code=3,
+    )
+    assert (
+        ending.printed.startswith("/dev/shm/torch_") and not Path(ending.printed.strip()).exists()
     )
 
 
-def test_a_file_too_large_to_copy_stops_the_script(script):
+@pytest.mark.parametrize("client", ["python", "bash"])
+def test_a_store_is_out_of_reach_unless_the_network_is_asked_for(script, client):
+    with socket.create_server(("127.0.0.1", 0)) as store:
+        store.setblocking(False)
+        port = store.getsockname()[1]
+        source = {
+            "python": f"import socket; socket.create_connection(('127.0.0.1', {port}))",
+            "bash": f"sys.exit(bool(os.system('bash -c \"echo > /dev/tcp/127.0.0.1/{port}\"')))",
+        }[client]
+        assert "workload.network=true" in script(source, code=1).failure(1).reason
+        with pytest.raises(BlockingIOError):
+            store.accept()
+        script(source, network=True)
+        store.accept()[0].close()
+
+
+def test_its_own_processes_can_reach_each_other(script):
     script("""
-        from mlbench.workloads.script.guard import overlay
-        overlay.LARGEST_COPY = 4
-        with pytest.raises(StoppedWrite, match="last.pt: a copy would take"):
-            open("last.pt", "a")
+        import socket
+        with socket.create_server(("127.0.0.1", 0)) as own:
+            socket.create_connection(own.getsockname())
     """)
 
 
-def test_a_cache_keeps_downloads_and_loses_nothing(script, tmp_path):
-    cache = tmp_path / "torch/hub/checkpoints"
-    cache.mkdir(parents=True)
-    (cache / "old.pth").write_text("old")
-    script("""
-        cache = Path(torch.hub.get_dir(), "checkpoints")
-        torch.hub.download_url_to_file(Path("last.pt").resolve().as_uri(), cache / "new.pth")
-        shutil.copy(cache / "new.pth", cache.parent)
-        os.rename(cache, "moved")
-        assert sorted(os.listdir("moved")) == ["new.pth", "old.pth"]
-        model = Path(os.environ["HF_HOME"], "hub/models--a--b/blobs")
-        model.mkdir(parents=True)
-        (model / "weights").write_text("downloaded")
-        Path(os.environ["HF_HOME"], "hub/mine.pt").write_text("a checkpoint")
-    """)
-    assert (cache / "old.pth").read_text() == "old"
-    assert (cache.parent / "new.pth").read_text() == "precious"
-    assert os.listdir(tmp_path / "hf/hub") == ["models--a--b"]
-    assert (tmp_path / "hf/hub/models--a--b/blobs/weights").read_text() == "downloaded"
-
-
+@pytest.mark.parametrize("tier", ["overlay", "confine"])
 def test_transformers_trainer_rotates_and_pushes_nothing(script, project):
     for step in (1, 2):
         (project / f"out/checkpoint-{step}").mkdir(parents=True)
         (project / f"out/checkpoint-{step}/model.safetensors").write_text("precious")
     script("""
-        import http.server, threading
-        requests = []
-        class Hub(http.server.BaseHTTPRequestHandler):
-            def do_GET(self):
-                requests.append(self.command)
-                self.send_error(404)
-            do_POST = do_PUT = do_DELETE = do_HEAD = do_GET
-        hub = http.server.HTTPServer(("127.0.0.1", 0), Hub)
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{hub.server_port}"
-        os.environ |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_TOKEN": "none"}
-
         import huggingface_hub
         from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
         model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1))
@@ -296,13 +340,10 @@ def test_transformers_trainer_rotates_and_pushes_nothing(script, project):
         GPT2LMHeadModel.from_pretrained("out/checkpoint-4").push_to_hub("me/model")
         trainer.push_to_hub()
         huggingface_hub.upload_file(path_or_fileobj=b"", path_in_repo="a", repo_id="me/model")
-        pytest.raises(StoppedWrite, huggingface_hub.delete_bucket, "me/bucket")
-        assert requests == []
-        pytest.raises(Exception, huggingface_hub.model_info, "me/model")
-        assert "GET" in requests
     """)
 
 
+@pytest.mark.parametrize("tier", ["overlay", "confine"])
 def test_lightning_model_checkpoint(script, project):
     (project / "runs/last.ckpt").write_text("precious")
     script("""
@@ -344,12 +385,3 @@ def test_a_tracker_is_off_even_when_the_script_asks_for_it(script, tmp_path):
         from wandb import init
         assert init(mode="online", project="mine") == ("disabled", "mine")
     """)
-
-
-def test_the_profilers_trace_reaches_the_results_folder(script, tmp_path):
-    script(f"""
-        from mlbench.worker.devices import open_device
-        from mlbench.worker.timing import trace
-        trace(lambda: torch.ones(2) + 1, open_device("cpu", 0), 1, "{tmp_path}/trace.json")
-    """)
-    assert "traceEvents" in Path(tmp_path, "trace.json").read_text()
