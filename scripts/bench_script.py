@@ -1,4 +1,4 @@
-"""Does `workload=script` read within 10% of a script's own steady pace?
+"""Does `workload=script` read within 3% of a script's own steady pace?
 
     python scripts/bench_script.py [--only plain,hydra] [--seconds 6] [--trials 3]
 
@@ -8,17 +8,21 @@ The median error must meet the target. If the runs alone differ much, the machin
 """
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import fmean, median
 
 import mlbench
+from mlbench.launch.runs import why_unavailable
+from mlbench.launch.scratch import Scratch
 
-TARGET = 0.10
+TARGET, START_TARGET_S = 0.03, 0.3
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "scripts"
 COMMANDS = {
     "plain": ["plain.py", "--width", "512", "--batch-size", "128"],
@@ -73,6 +77,18 @@ def measured_ms(command: list[str], seconds: float) -> float:
         return float(mlbench.load(Path(folder, "sweep"))["step_ms"].iloc[0])
 
 
+def guard_start_s(guard: str) -> float | None:
+    """What the guard adds to the start and end of a command that does nothing."""
+    with contextlib.closing(Scratch()) as space:
+        times = []
+        for _ in range(9):
+            began = time.perf_counter()
+            if why_unavailable(guard, space, network=False):
+                return None
+            times.append(time.perf_counter() - began)
+    return median(times)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default=",".join(COMMANDS), help="examples, with commas")
@@ -80,6 +96,12 @@ def main() -> int:
     parser.add_argument("--trials", type=int, default=3)
     args = parser.parse_args()
     missed = False
+    for guard in ("overlay", "confine"):
+        if (added_s := guard_start_s(guard)) is not None:
+            missed |= added_s > START_TARGET_S
+            print(
+                f"{guard:13} adds {added_s:.2f} s  {'MISSED' if added_s > START_TARGET_S else 'ok'}"
+            )
     for name in args.only.split(","):
         file, *arguments = COMMANDS[name]
         command = [str(EXAMPLES / file), *arguments]

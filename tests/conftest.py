@@ -98,7 +98,7 @@ def fake(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(host, "now", lambda: server.now)
     monkeypatch.setattr(host, "others_cpu_seconds", lambda: server.busy_s)
     monkeypatch.setattr(host, "memory", lambda: server.memory)
-    # The device locks are in the temporary folder, where a real sweep may be holding one.
+    # A real sweep's marks on its devices are in the temporary folder.
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("locks")))
     return server
 

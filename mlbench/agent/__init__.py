@@ -49,6 +49,7 @@ def start(run_folder: str) -> None:
 
         Agent(folder, orders, board, imports).watch(patcher)
 
+    os.putenv("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     patcher.on_import("torch", watch)
     patcher.start()
 

@@ -226,6 +226,7 @@ class Loop:
     def _before_batch(self, current: Pass | None) -> None:
         if self._awaits_batch and (self.is_fed or current is self._last_pass):
             self.is_fed = self._is_due = True
+            self._awaits_batch = False
         self._end_step_if_due()
 
     def _wait_for(self, load: Any, source: Any) -> Any:
@@ -250,10 +251,8 @@ class Loop:
         has_loader = kind != "forward" and self._last_pass is not None and self._last_pass.goes_on
         if self.is_fed is None and (not has_loader or self.calls[kind] > LONGEST):
             self.is_fed = False
-        if has_loader and self.is_fed is not False:
-            self._awaits_batch = True
-        else:
-            self._is_due |= completes_cycle
+        self._awaits_batch = has_loader and self.is_fed is not False
+        self._is_due |= completes_cycle and not self._awaits_batch
 
     def _end_step_if_due(self) -> None:
         """Where that is unsafe, a later call ends it."""
@@ -262,7 +261,7 @@ class Loop:
         # Leaving inference mode puts back the dispatcher's old state, without the FLOP counter.
         if self.kind in STEP_KINDS[2:] and torch.is_inference_mode_enabled():
             return
-        self._is_due = self._awaits_batch = False
+        self._is_due = False
         self.steps += 1
         self.samples.end_step()
         self.has_started = self.has_started or bool(self.is_fed) or self.cycle.is_settled

@@ -3,6 +3,7 @@
 "Run n steps" means: return to the script, and come back here n steps later.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import faulthandler
@@ -11,7 +12,6 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,8 @@ class Agent:
         self._began, self._modules = time.perf_counter(), len(sys.modules)
         self._startup_bytes, self._imports = own_bytes(), imports
         finder = Finder(board, self._config["measure"]["timeout"])
-        self._loop = Loop(orders.step, finder, self._serve().__next__)
+        self._serving = self._serve()
+        self._loop = Loop(orders.step, finder, self._serving.__next__)
         self._cpu, self._building = Cpu(), Usage()
         self._watching = contextlib.ExitStack()
         self._link: Link | None = None
@@ -66,16 +67,22 @@ class Agent:
             rank = Rank(**{**self._orders.group, "index": int(os.environ["RANK"])})
             ranks.join_group(rank, torch.device(device["type"], rank.index))
         self._loop.watch(patcher)
+        atexit.register(self._stop_watching)
         os.register_at_fork(after_in_child=self._after_fork)
         if self._orders.watches_memory and device["type"] == HOST.name:
             self._building = self._watching.enter_context(self._cpu.watch_memory())
+
+    def _stop_watching(self) -> None:
+        """A process that ends while torch's profiler is on crashes."""
+        self._serving.close()
+        self._watching.__exit__(GeneratorExit, GeneratorExit(), None)
 
     def _after_fork(self) -> None:
         self._loop.after_fork()
         if self._link:
             self._link.close()
 
-    def _serve(self) -> Iterator[None]:
+    def _serve(self) -> Steps[None]:
         """Resumed between each two steps, from the end of the script's start."""
         self._build_s = time.perf_counter() - self._began
         self._watching.close()
@@ -87,10 +94,10 @@ class Agent:
             for stream in (sys.stdout, sys.stderr):  # the process will be killed, not ended
                 with contextlib.suppress(Exception):
                     stream.flush()
-            answering = self._answer(link.receive())
-            while _needs_step(answering, link):
-                yield
-                self._board.numbers[Board.STEPS] = self._loop.steps - self._first_step
+            with contextlib.closing(self._answer(link.receive())) as answering:
+                while _needs_step(answering, link):
+                    yield
+                    self._board.numbers[Board.STEPS] = self._loop.steps - self._first_step
 
     def _connect(self) -> Link:
         channel = socket.socket(socket.AF_UNIX)

@@ -16,9 +16,8 @@ from mlbench.launch.ranks import is_echo
 TAIL_BYTES = 2**18
 _RANK_PREFIX = re.compile(r"^\[rank(\d+)\]: ?", re.MULTILINE)
 _TRACEBACK = re.compile(
-    r"^(?:\[rank(\d+)\]: )?Traceback \(most recent call last\):\n"
-    r"((?:(?:\[rank\d+\]: )? .*\n)+)(.*)",
-    re.MULTILINE,
+    r"(?:\[rank(\d+)\]: )?Traceback \(most recent call last\):\n"
+    r"((?:(?:\[rank\d+\]: )? .*\n)+)(.*)"
 )
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _LIBRARY = re.compile(r"-packages/|/lib/python3|^<|/mlbench/(agent|worker|core)/|/bin/[^/.]+$")

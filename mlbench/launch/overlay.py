@@ -89,9 +89,10 @@ class _View:
             self.failure = error
             return
         is_near = len(entries) <= _MOST_CHILDREN and len(folder.parts) <= _DEEPEST
+        is_own = any(folder.is_relative_to(own) for own in self._own if own != own.parent)
         for entry in entries:
             child = Path(entry.path)
-            is_wanted = is_near or folder in self._own or self._own_below(child)
+            is_wanted = is_near or is_own or self._own_below(child)
             if entry.is_dir(follow_symlinks=False):
                 if is_wanted and child not in _KERNELS_OWN:
                     self.cover(child)

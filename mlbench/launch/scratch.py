@@ -4,11 +4,12 @@ import contextlib
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock
 
-_PREFIX, _LOCK, _SHARED = "mlbench-", "lock", "s"  # short, since sockets are made below it
+_PREFIX, _LOCK, _SHARED = "mlbench-", "scratch.lock", "s"  # the last is in sockets' paths
 # An overlay leaves folders that even their owner may not enter.
 _REMOVE = 'chmod -R u+rwX "$0"; rm -rf "$0"'
 
@@ -48,12 +49,21 @@ def remove(folder: Path) -> None:
     subprocess.run(["/bin/sh", "-c", _REMOVE, folder], capture_output=True, start_new_session=True)
 
 
+def has_elsewhere(name: str) -> bool:
+    """Whether a sweep of this user's has a file of that name in its shared folder."""
+    return any((root / _SHARED / name).exists() for root in _own_roots())
+
+
 def clear_abandoned() -> None:
-    """Delete this user's folders that no living process holds, as after a cluster job's end."""
-    for shared in Path(tempfile.gettempdir()).glob(f"{_PREFIX}????????/{_SHARED}"):
-        folder = shared.parent
-        with contextlib.suppress(OSError):  # a lock that is held raises one too
-            is_own = folder.lstat().st_uid == os.getuid() and not folder.is_symlink()
-            if is_own and (folder / _LOCK).exists():
-                with FileLock(folder / _LOCK, timeout=0):
-                    remove(folder)
+    """Delete the folders that no living process holds, as after a cluster job's end."""
+    for root in _own_roots():
+        with contextlib.suppress(OSError), FileLock(root / _LOCK, timeout=0):  # it is held
+            remove(root)
+
+
+def _own_roots() -> Iterator[Path]:
+    for root in Path(tempfile.gettempdir()).glob(f"{_PREFIX}????????"):
+        with contextlib.suppress(OSError):
+            is_own = root.lstat().st_uid == os.getuid() and not root.is_symlink()
+            if is_own and (root / _LOCK).exists() and (root / _SHARED).is_dir():
+                yield root

@@ -85,7 +85,9 @@ class ForkServer:
         quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
         quiet["KINETO_LOG_LEVEL"] = "6"  # or the profiler logs each start and stop
         # Asking NVML, not the driver, whether there is a GPU leaves forking safe.
-        return {**quiet, **self._variables, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        forced = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        forced["TORCHINDUCTOR_CACHE_DIR"] = str(self.scratch / "compiled")  # made at its import
+        return {**quiet, **self._variables, **forced}
 
     def _launch(self) -> subprocess.Popen[bytes]:
         descriptor, other = self._far_end.fileno(), self._python

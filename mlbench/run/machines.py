@@ -3,12 +3,9 @@
 import contextlib
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from mlbench.core import protocol
 from mlbench.core.config import (
@@ -22,6 +19,7 @@ from mlbench.core.errors import UserError
 from mlbench.core.point import Code, Point
 from mlbench.core.protocol import Failure, Machine
 from mlbench.launch.launcher import Launcher
+from mlbench.launch.scratch import has_elsewhere
 from mlbench.run.progress import Progress
 
 
@@ -159,22 +157,22 @@ def _where(config: Config) -> str:
 
 
 @contextlib.contextmanager
-def device_locks(points: Sequence[Point], progress: Progress) -> Iterator[None]:
+def using_devices(points: Sequence[Point], scratch: Path, progress: Progress) -> Iterator[None]:
     """Notice this user's other sweeps on the same device. The second one says so, and goes on."""
-    with contextlib.ExitStack() as held:
-        used = [one for point in points if not point.failure for one in (point, point.baseline)]
-        for name in sorted({name for one in used if one for name in _device_names(one)}):
-            path = Path(tempfile.gettempdir(), f"mlbench-{os.getuid()}-{name}.lock")
-            try:
-                held.enter_context(FileLock(path, timeout=0))
-            except Timeout:
-                progress.say(
-                    f"warning: Another mlbench sweep of yours is running on {name}, and the two "
-                    "will disturb each other. For clean times, stop this one and resume it later."
-                )
-            except OSError:
-                continue
+    used = [one for point in points if not point.failure for one in (point, point.baseline) if one]
+    marks = {name: scratch / f"uses-{name}" for one in used for name in _device_names(one)}
+    for name, mark in sorted(marks.items()):
+        if has_elsewhere(mark.name):
+            progress.say(
+                f"warning: Another mlbench sweep of yours is running on {name}, and the two "
+                "will disturb each other. For clean times, stop this one and resume it later."
+            )
+        mark.touch()
+    try:
         yield
+    finally:
+        for mark in marks.values():
+            mark.unlink(missing_ok=True)
 
 
 def _device_names(point: Point) -> list[str]:

@@ -21,7 +21,7 @@ from mlbench.results.folder import Folder, open_folder, write_hydra_files
 from mlbench.results.rows import Result, read_folder
 from mlbench.results.schema import ANSWERS
 from mlbench.run import cluster, resume
-from mlbench.run.machines import Machines, best_device, device_locks, why_unusable
+from mlbench.run.machines import Machines, best_device, using_devices, why_unusable
 from mlbench.run.preflight import Preflight
 from mlbench.run.progress import Progress
 from mlbench.run.recorder import Recorder
@@ -153,10 +153,10 @@ class Session:
 
     @contextlib.contextmanager
     def on_devices(self, points: Sequence[Point], recorder: Recorder) -> Iterator[None]:
-        """Say what the user should know before the wait, and hold the devices' locks."""
+        """Say what the user should know before the wait, and mark the devices as in use."""
         for warning in _early_warnings(points, self.folder.records(), recorder):
             self.progress.say(f"warning: {warning}")
-        with device_locks(points, self.progress):
+        with using_devices(points, self.launcher.scratch, self.progress):
             yield
 
     def _check_devices(self) -> tuple[str, Machine | None]:

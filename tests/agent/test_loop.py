@@ -146,7 +146,7 @@ def test_a_script_that_ends_is_started_again_and_its_start_is_never_timed(loop):
         spend(10_000)
     """
     rounds = loop(source, "measure.steps=15").timing.sets[0].rounds
-    assert [one.step_ms for one in rounds] == pytest.approx([46] * 5)
+    assert [sum(one.phases_ms.values()) for one in rounds] == pytest.approx([46] * 5)
 
 
 @pytest.mark.parametrize(

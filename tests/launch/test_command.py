@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from clocked import ONE_OF_EACH, PLAIN, START
-from conftest import ONCE, wait_for
+from conftest import ONCE, kinds, wait_for
 
 SAVES = START + "torch.save(1, 'last.pt')\n" + PLAIN
 SPAWNS = """
@@ -103,7 +103,7 @@ def test_a_revision_answers_git_and_may_clear_an_ignored_folder(
     Path("new.py").touch()
     result = measure(run, ["train.py"], "env.revision=HEAD~1", f"workload.guard={guard}")
     assert first in result.path.with_name("log.txt").read_text()
-    assert Path("runs/best.pt").read_text() == "precious" and not result.record.warnings[1:]
+    assert Path("runs/best.pt").read_text() == "precious" and "revision_unused" not in kinds(result)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -119,7 +119,7 @@ def test_nothing_is_left_when_the_sweep_is_stopped(cli, project, tmp_path, numbe
     sweep.send_signal(number)
     sweep.communicate()
     wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
-    assert [path.name for path in temp.iterdir() if path.suffix != ".lock"] == []
+    assert not list(temp.iterdir())
 
 
 def test_with_no_guard_available_it_refuses_and_says_why(command, monkeypatch):

@@ -1,15 +1,16 @@
 """A sweep changes only the files that mlbench wrote."""
 
+import contextlib
 import errno
 import os
 import tempfile
 from contextlib import ExitStack
 
 import pytest
-from filelock import FileLock
 
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import DescribeClass, Failure, RunProbe
+from mlbench.launch.scratch import Scratch
 from mlbench.results.folder import open_folder, write_text
 
 OTHERS = {
@@ -100,7 +101,8 @@ def test_a_second_writer_is_refused(simulate, tmp_path):
 def test_a_second_sweep_on_one_device_says_so(simulate, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert "Another mlbench sweep" not in simulate().said
-    with FileLock(tmp_path / f"mlbench-{os.getuid()}-cpu.lock"):
+    with contextlib.closing(Scratch()) as other:
+        (other.shared / "uses-cpu").touch()
         outcome = simulate(output="second")
     assert "Another mlbench sweep" in outcome.said and outcome.answered
 
