@@ -1,10 +1,10 @@
 """Does `workload=script` read within 3% of a script's own steady pace?
 
-    python scripts/bench_script.py [--only plain,hydra] [--seconds 6] [--trials 3]
+    python scripts/bench_script.py [--only plain,hydra] [--seconds 30] [--trials 3]
 
-Each example runs alone and under mlbench in turn, and each measurement is compared with the runs
-alone before and after it. Alone, the only addition is a hook that notes the time of each update.
-The median error must meet the target. If the runs alone differ much, the machine was not quiet.
+While mlbench measures an example, a copy of it that runs alone gets the machine for as long in
+between, so that the machine's changes of pace fall on both. That copy's only addition is a hook
+that notes the time of each update. The median error must meet the target.
 """
 
 import argparse
@@ -15,12 +15,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
+from unittest import mock
 
-import mlbench
+from mlbench.engine.sets import SetTimer
 from mlbench.launch.runs import why_unavailable
 from mlbench.launch.scratch import Scratch
+from mlbench.modes.sweep import Sweep
+from mlbench.plan.request import Request
+from mlbench.run import session
+from mlbench.run.progress import Progress
 
 TARGET, START_TARGET_S = 0.03, 0.3
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "scripts"
@@ -30,51 +36,81 @@ COMMANDS = {
     "transformers": ["with_transformers.py", "--width", "64"],
     "hydra": ["with_hydra.py", "width=512", "batch_size=128"],
 }
-# Arguments: the file for the result, the seconds to time, and the command.
-ALONE = """
+STRETCH_S = 0.4
+# For each line on its input it runs for a stretch, and reports the steps after the first tenth.
+ALONE = f"""
 import os, runpy, sys, time
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-WARMUP = 40
-_, result, seconds, *sys.argv = sys.argv
+_, report, *sys.argv = sys.argv
 ends = []
 
 def note(*_):
     ends.append(time.perf_counter())
-    if len(ends) > WARMUP and ends[-1] - ends[WARMUP] > float(seconds):
-        with open(result, "w") as file:
-            print(1000 * (ends[-1] - ends[WARMUP]) / (len(ends) - 1 - WARMUP), file=file)
-        os._exit(0)
+    if ends[-1] - ends[0] > {STRETCH_S}:
+        timed = ends[len(ends) // 10 :]
+        os.write(int(report), f"{{timed[-1] - timed[0]}} {{len(timed) - 1}}\\n".encode())
+        if not sys.stdin.readline():
+            os._exit(0)
+        ends.clear()
 
 register_optimizer_step_post_hook(note)
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def run_python(arguments: list[str], folder: str) -> None:
-    """On one CPU thread, and with its output in a file, as a worker's is."""
+@contextlib.contextmanager
+def running_alone(command: list[str]) -> Iterator[Callable[[], list[float]]]:
+    """Gives a function that runs one stretch, and returns its seconds and steps."""
+    reports, report = os.pipe()
     environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    log = Path(folder, "log.txt")
-    with log.open("w") as output:
-        command = [sys.executable, *arguments]
-        ended = subprocess.run(command, cwd=folder, env=environment, stdout=output, stderr=output)
-    if ended.returncode:
-        sys.exit(log.read_text())
+    with (
+        open("alone.txt", "w") as log,
+        open(reports) as lines,
+        subprocess.Popen(
+            [sys.executable, "-c", ALONE, str(report), *command],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=environment,
+            pass_fds=[report],
+            bufsize=0,
+        ) as process,
+    ):
+        os.close(report)
+        lines.readline()  # its warm-up
+
+        def stretch() -> list[float]:
+            process.stdin.write(b"\n")
+            return [float(word) for word in lines.readline().split()]
+
+        yield stretch
 
 
-def alone_ms(command: list[str], seconds: float) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "step_ms.txt")
-        run_python(["-c", ALONE, str(result), str(seconds), *command], folder)
-        return float(result.read_text())
-
-
-def measured_ms(command: list[str], seconds: float) -> float:
+def trial(command: list[str], seconds: float) -> tuple[float, float]:
+    """The milliseconds of a step alone, and as mlbench reads it."""
     overrides = ["workload=script", f"workload.command={json.dumps(command)}", "device=cpu"]
-    overrides += ["device.threads=1", f"measure.seconds={seconds}", "hydra.run.dir=sweep"]
-    with tempfile.TemporaryDirectory() as folder:
-        run_python(["-m", "mlbench", *overrides], folder)
-        return float(mlbench.load(Path(folder, "sweep"))["step_ms"].iloc[0])
+    overrides += ["device.threads=1", f"measure.seconds={seconds}", "measure.interval=0"]
+    stretches, time_round, owed_s = [], SetTimer._time_round, 0.0
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+        running_alone(command) as stretch,
+    ):
+
+        def round_then_alone(*arguments: object) -> None:
+            nonlocal owed_s
+            began = time.perf_counter()
+            time_round(*arguments)
+            owed_s += time.perf_counter() - began
+            if owed_s > STRETCH_S:
+                stretches.append(stretch())
+                owed_s = 0
+
+        with mock.patch.object(SetTimer, "_time_round", round_then_alone):
+            [result] = session.run(Sweep(Request(overrides)), Progress()).results
+    spent_s, steps = map(sum, zip(*stretches, strict=True))
+    return 1000 * spent_s / steps, result.values["step_ms"]
 
 
 def guard_start_s(guard: str) -> float | None:
@@ -92,7 +128,7 @@ def guard_start_s(guard: str) -> float | None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default=",".join(COMMANDS), help="examples, with commas")
-    parser.add_argument("--seconds", type=float, default=6, help="mlbench's budget for each")
+    parser.add_argument("--seconds", type=float, default=30, help="mlbench's budget for each")
     parser.add_argument("--trials", type=int, default=3)
     args = parser.parse_args()
     missed = False
@@ -102,14 +138,13 @@ def main() -> int:
             print(
                 f"{guard:13} adds {added_s:.2f} s  {'MISSED' if added_s > START_TARGET_S else 'ok'}"
             )
+    if hasattr(os, "sched_setaffinity"):  # the cores of a virtual machine differ in pace
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     for name in args.only.split(","):
         file, *arguments = COMMANDS[name]
         command = [str(EXAMPLES / file), *arguments]
-        alone, errors = [alone_ms(command, args.seconds / 2)], []
-        for _ in range(args.trials):
-            measured = measured_ms(command, args.seconds)
-            alone.append(alone_ms(command, args.seconds / 2))
-            errors.append(measured / fmean(alone[-2:]) - 1)
+        trials = [trial(command, args.seconds) for _ in range(args.trials)]
+        alone, errors = [own for own, _ in trials], [read / own - 1 for own, read in trials]
         met = abs(median(errors)) <= TARGET
         missed |= not met
         print(

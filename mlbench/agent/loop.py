@@ -24,7 +24,7 @@ from mlbench.worker import torch_private
 from mlbench.worker.torch_private import DataLoaderIterator
 
 COMPARED_STEPS = 3  # enough to show a change to the update, before rounding has grown
-_OTHER = "other"
+_OTHER, _FORWARD = "other", ("forward", 1)
 _MOST_LOSSES = 64
 _NEVER_COMPILED = ("loop", "samples", "steps", "serving", "clock", "patching")
 
@@ -87,16 +87,19 @@ class Loop:
 
     def _is_script(self) -> bool:
         """False in the script's other threads and helpers, and in code that is being compiled."""
-        return not is_compiling() and get_ident() == self._thread and get_worker_info() is None
+        return get_ident() == self._thread and not is_compiling()
 
     def forward(self, call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._loading or self._in_backward or not self._is_script():
             return call(module, *args, **kwargs)
         self._end_step_if_due()
         self.is_in_call = True
+        self._open.append(_FORWARD)
+        self._start_timing(*_FORWARD)
         try:
-            result = self._in_phase("forward", call, module, *args, **kwargs)
+            result = call(module, *args, **kwargs)
         finally:
+            self._stop_timing()
             self.is_in_call = False
         # A loss or an activation is a module too, and may be made anew for each call.
         is_counted = self.kind in (None, "forward")
@@ -121,7 +124,7 @@ class Loop:
         @wraps(compiled)
         def call(*args: Any, **kwargs: Any) -> Any:
             if self.is_in_call:
-                return compiled(*args, **kwargs)
+                return run(compiled, *args, **kwargs)
             return self.forward(run, compiled, *args, **kwargs)
 
         return call
@@ -237,11 +240,14 @@ class Loop:
             self._loading = False
 
     def _reach_line(self) -> None:
-        if self._is_script():
+        if self._is_script() and get_worker_info() is None:
             self._is_due = self.cycle.is_settled = True
             self._end_step_if_due()
 
     def _note(self, kind: str, actor: Hashable) -> None:
+        if not self.has_started and get_worker_info() is not None:
+            self._thread = None  # a loader's worker that was started afresh
+            return
         self.calls[kind] += 1
         if self.kind is None and self._finder.note(kind):
             self.kind = kind
@@ -272,6 +278,9 @@ class Loop:
         """Phases that are open go on in the next step."""
         while self._timed:
             self._timed.pop().__exit__(None, None, None)
+        if self.is_in_call:  # a module that holds the whole loop is no forward pass
+            self.is_in_call = False
+            self._open = [(_OTHER, 1) if one == _FORWARD else one for one in self._open]
         phases.listener = self._timer
         self._at_step()
         self._timer, phases.listener = phases.listener, self._own_phase
@@ -279,12 +288,11 @@ class Loop:
             self._start_timing(name, every)
 
     def _in_phase(self, name: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._open.append((name, 1))
-        self._start_timing(name, 1)
-        try:
+        """No step ends inside one of these."""
+        if self._timer is None:
             return call(*args, **kwargs)
-        finally:
-            self._stop_timing()
+        with self._timer(name, 1):
+            return call(*args, **kwargs)
 
     def _own_phase(self, name: str, every: int) -> AbstractContextManager[object]:
         """For a script that calls `mlbench.phase`."""
@@ -323,7 +331,9 @@ def _has_tensors(module: nn.Module) -> bool:
 
 
 def _indices(iterator: Any) -> deque[int | None]:
-    return vars(iterator).setdefault("mlbench_indices", deque())
+    if "mlbench_indices" not in vars(iterator):
+        iterator.mlbench_indices = deque()
+    return iterator.mlbench_indices
 
 
 def _note_index(draw: Any, iterator: Any) -> Any:

@@ -23,6 +23,9 @@ FIRST_SET_STEPS, FIRST_SET_SHARE = 1000, 0.45
 ROUND_STEP_COUNTS, LARGEST_FIRST_SHARE = (10, 20, 50, 100, 200), 0.75
 UNEVEN_SET_SHARE = 0.85  # an uneven step needs one long run more than it needs many processes
 UNEVEN_SLICES = 3  # and more of the time than a steady step
+LONE_SLICES = (
+    4  # a point with no partner gains nothing from short turns, whose first steps are slow
+)
 LONG_STEP_S = 0.1
 LONG_SETTLED_WITHIN = 1.4  # long steps give few samples, so allow 40%
 # A stopped loader finishes its reads and sleeps, so it begins each slice with a head start. In a

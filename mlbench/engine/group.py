@@ -159,7 +159,9 @@ class Group:
 
     def _slice(self, member: Measurement, stretch: float) -> tuple[int, int]:
         longest_s = max(m.probed.pace.step_s for m in self._members)
-        if member in self._uneven and len(self._uneven) < len(self._members):
+        if len(self._members) == 1 and longest_s < member.probed.pace.slice_s:
+            stretch *= budget.LONE_SLICES
+        elif member in self._uneven and len(self._uneven) < len(self._members):
             stretch *= budget.UNEVEN_SLICES
         elif longest_s > member.probed.pace.slice_s:
             stretch = 1  # a few steps have no lead-in, and equal slices pair best

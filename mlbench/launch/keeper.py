@@ -24,7 +24,7 @@ from mlbench.launch.linux import call
 
 NO_GUARD = 125  # its exit code when the guard cannot be entered. The log's last line says why
 _ON_PARENTS_DEATH, _ADOPT_ORPHANS = 1, 36
-_POLL_S = 0.1
+_POLL_S = 0.05
 
 
 @dataclass

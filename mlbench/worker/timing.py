@@ -16,7 +16,7 @@ from mlbench.core.protocol import Operator, Slice
 from mlbench.worker.devices import Device
 
 _UNMARKED = nullcontext()
-_MOST_KEPT = 120  # a slice of more steps keeps only their mean
+_MOST_KEPT = 500  # a slice of more steps keeps only their mean
 OPERATORS = 10
 
 T = TypeVar("T")

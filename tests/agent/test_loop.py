@@ -218,6 +218,18 @@ def test_watching_modules_costs_the_compiler_no_graph(loop):
     assert phases_of(record) == ONE_OF_EACH
 
 
+def test_a_module_that_holds_the_whole_loop_is_no_forward_pass(loop):
+    record = loop("""
+        class Trainer(torch.nn.Module):
+            def forward(self):
+                for batch in loader():
+                    loss_of(batch).backward()
+                    optimizer.step()
+        Trainer()()
+    """)
+    assert phases_of(record) == ONE_OF_EACH
+
+
 def test_without_a_loader_there_is_no_rate(loop):
     record = loop("while True: loss_of(torch.ones(8, 3)).backward(); optimizer.step()")
     assert (record.status, record.counts) == ("ok", {})
