@@ -18,6 +18,7 @@ from mlbench.core.protocol import Side
 from mlbench.worker import sides
 from mlbench.worker.imports import ImportLog
 
+COMPILER = "torch._dynamo"  # named here, since torch_private imports torch
 _CACHES = {"TORCHINDUCTOR_CACHE_DIR": "", "TRITON_CACHE_DIR": "triton"}
 
 
@@ -40,7 +41,7 @@ def start(run_folder: str) -> None:
         lines.mark(line[1], int(line[2]), patcher)
     for name in ("random", "numpy.random"):
         patcher.on_import(name, partial(_seed, orders.config["seed"]))
-    patcher.before_import("torch._dynamo", partial(_choose_caches, orders, dict(os.environ)))
+    patcher.before_import(COMPILER, partial(_choose_caches, orders, dict(os.environ)))
 
     imports = ImportLog(Path(orders.cwd), ignored=orders.scratch)
 

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, get_worker_info
 
-from mlbench.agent import lines, modules
+from mlbench.agent import COMPILER, lines, modules
 from mlbench.agent.patching import Patcher
 from mlbench.agent.samples import Pass, SampleCount, size_of_index
 from mlbench.agent.steps import LONGEST, Cycle, Finder
@@ -78,7 +78,7 @@ class Loop:
             torch_private.never_compile("mlbench.worker")
             torch_private.compile_only_inline(call)
 
-        patcher.on_import("torch._dynamo", hide_from_compiler)
+        patcher.on_import(COMPILER, hide_from_compiler)
 
     def after_fork(self) -> None:
         """A fork of a script that has begun is its helper. One from before may be a rank."""

@@ -14,10 +14,11 @@ from mlbench.core.protocol import Failure
 from mlbench.launch.ranks import is_echo
 
 TAIL_BYTES = 2**18
-_RANK_PREFIX = re.compile(r"^\[rank(\d+)\]: ?", re.MULTILINE)
+# Torch adds it once for each call that starts the process group.
+_RANK_PREFIX = re.compile(r"^(?:\[rank(\d+)\]: ?)+", re.MULTILINE)
 _TRACEBACK = re.compile(
-    r"(?:\[rank(\d+)\]: )?Traceback \(most recent call last\):\n"
-    r"((?:(?:\[rank\d+\]: )? .*\n)+)(.*)"
+    r"(?:\[rank(\d+)\]: )*Traceback \(most recent call last\):\n"
+    r"((?:(?:\[rank\d+\]: )* .*\n)+)(.*)"
 )
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _LIBRARY = re.compile(r"-packages/|/lib/python3|^<|/mlbench/(agent|worker|core)/|/bin/[^/.]+$")

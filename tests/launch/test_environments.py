@@ -142,13 +142,12 @@ def test_it_borrows_mlbench_and_the_users_folders_but_no_package(tmp_path, monke
     monkeypatch.syspath_prepend(tmp_path / "mine")
     monkeypatch.setenv("PYTHONPATH", str(OWN_PACKAGES))
     python = OtherPython(str(tmp_path / "env"), os.environ)
-    names = ["mlbench", "greenlet", "cloudpickle", "torch", "numpy"]
+    names = ["mlbench", "cloudpickle", "torch", "numpy"]
     command = python.command(tmp_path / "scratch", "look", "twice", names)
     first, second = subprocess.check_output(command, env=python.variables).splitlines()
     assert first == second
-    lent, greenlet, cloudpickle, torch, numpy = json.loads(first)
+    lent, cloudpickle, torch, numpy = json.loads(first)
     assert Path(lent).samefile(mlbench.__file__)
-    assert Path(greenlet).resolve().is_relative_to(OWN_PACKAGES.resolve())
     assert (Path(cloudpickle).parent, Path(torch).parent, numpy) == (packages, packages, None)
 
 

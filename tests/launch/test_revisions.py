@@ -35,7 +35,7 @@ class Step:
 """
 TARGET = ["workload=custom", "workload._target_=bench.Step", *ONCE]
 BOTH = [*TARGET, "env.revision=main,worktree"]
-REST = {"model": None, "measure": {"timeout": 600}}
+REST = {"model": None, "rules": {}, "measure": {"timeout": 600}}
 
 
 def git(*words):

@@ -99,7 +99,7 @@ def test_locks_and_footprints_cover_every_card(monkeypatch):
     point = point_with("device=cuda", "device.index=1", "device.count=2")
     assert machines._device_names(point) == ["cuda:5", "cuda:3"]
     card = GIB + point.device_kind.context_bytes
-    footprint = capacity.footprint(point, protocol.DeviceMemory(GIB, 0, 0), 100)
+    footprint = capacity.footprint(point, protocol.DeviceMemory(GIB, 0, 0), 100, ranks=2)
     assert footprint == {"host": 200, "cuda:1": card, "cuda:2": card}
 
 

@@ -54,7 +54,7 @@ def test_a_local_job_sees_the_users_gpu_and_sigterm_interrupts_it(cli, tmp_path)
     process = cli.start(*custom("Faulty"), *hang, "device=cpu", *LOCAL)
     wait_for(lambda: marker.exists() and marker.read_text())
     job = job_of(process)
-    [server] = job.children()
+    [server] = [child for child in job.children() if "python" in child.name()]
     assert server.environ()["CUDA_VISIBLE_DEVICES"] == "3"
     for member in [job, *job.children(recursive=True)]:  # as Slurm signals a whole step
         with contextlib.suppress(psutil.NoSuchProcess):

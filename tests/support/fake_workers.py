@@ -2,6 +2,7 @@
 
 import json
 from itertools import count
+from pathlib import Path
 
 from mlbench.core import protocol
 from mlbench.core.protocol import Columns, Failure
@@ -162,7 +163,10 @@ class FakeWorker:
             case protocol.CountFlops(steps):
                 self._run(steps)
                 return protocol.Flops(None, "not counted")
-            case protocol.Trace() | protocol.CheckPrecision():
+            case protocol.Trace(path=path):
+                Path(path).write_text("{}")
+                return []
+            case protocol.CheckPrecision():
                 return []
         raise AssertionError(command)
 

@@ -4,12 +4,12 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
-from stepping import Timer
 
 from mlbench.core.errors import Skip
-from mlbench.worker import commands, flops, instance
+from mlbench.worker import flops, instance, link
 from mlbench.worker.devices import Cpu
 from mlbench.worker.precision import Precision
+from mlbench.worker.timing import Timer
 from mlbench.workloads import known
 
 
@@ -89,7 +89,7 @@ class MultiplyAddAsOne(known.OblongProduct):
 class OomUnrecognised(known.Allocation):
     def __init__(self, device, size):
         super().__init__(device, size)
-        commands._HOST_IS_FULL = ()
+        link.HOST_IS_FULL = ()
 
 
 class NextPointBreaks(known.Allocation):
