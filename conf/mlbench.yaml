@@ -14,6 +14,7 @@ seed: 0
 
 env:
   revision: null # a git revision of the repository that you are in, or worktree
+  build: null # a shell command that builds each revision in a copy of its own, such as make
   python: null # another environment's Python
   vars: {} # environment variables, set before torch is imported: +env.vars.NAME=value
 

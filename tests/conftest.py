@@ -15,6 +15,7 @@ import remembered_configs
 from fake_workers import FakeServer
 from places import SUPPORT
 
+from mlbench.engine.whole_run import WholeRun
 from mlbench.launch import host, runs
 from mlbench.launch.launcher import Launcher
 from mlbench.launch.scratch import Scratch
@@ -42,6 +43,13 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _spare_a_start(request, monkeypatch):
+    """Only the tests of epochs pay for the run that ends one early."""
+    if not request.module.__name__.endswith("test_whole_run"):
+        monkeypatch.setattr(WholeRun, "_end_epochs_early", lambda *_: [])
 
 
 def custom(name):

@@ -18,9 +18,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      # It must install mlbench. Install a package of your own with -e.
+      # The mlbench on PyPI is someone else's, so name your own copy by its path or its git URL.
+      # Install a package of your own with -e.
       - name: Install
-        run: pip install -r requirements.txt
+        run: pip install -r requirements.txt ./third_party/mlbench
       - name: Measure
         run: >-
           python -m mlbench 'env.revision=HEAD^1,worktree' measure.seconds=60

@@ -1,9 +1,11 @@
 """Following a script's loop through the calls that it makes to torch."""
 
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
+from itertools import count
 from threading import get_ident
 from types import FunctionType
 from typing import Any
@@ -20,8 +22,10 @@ from mlbench.agent.samples import Pass, SampleCount, size_of_index
 from mlbench.agent.steps import LONGEST, Cycle, Finder
 from mlbench.core import phases
 from mlbench.core.command import STEP_KINDS
+from mlbench.core.protocol import Epoch
 from mlbench.worker import torch_private
 from mlbench.worker.torch_private import DataLoaderIterator
+from mlbench.workloads.batches import tensors_in
 
 COMPARED_STEPS = 3  # enough to show a change to the update, before rounding has grown
 _OTHER, _FORWARD = "other", ("forward", 1)
@@ -37,7 +41,13 @@ class Loop:
     its backward passes, batches or calls of modules take their place.
     """
 
-    def __init__(self, kind: str | None, finder: Finder, at_step: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        kind: str | None,
+        finder: Finder,
+        at_step: Callable[[], None],
+        short_epoch: Epoch | None,
+    ) -> None:
         self.kind, self.cycle, self.samples = kind, Cycle(), SampleCount()
         self.steps = 0
         self.has_started = False  # the steps so far were the script's start, and are not measured
@@ -46,6 +56,12 @@ class Loop:
         self.first_losses: list[Tensor] = []
         self.is_fed: bool | None = None  # by a loader. None until that is known
         self.is_in_call = False
+        self.updates: Counter[Hashable] = Counter()  # by optimizer
+        self.input_rows = 0  # of the first call of a module before each backward pass
+        self.epochs = 0  # that have ended
+        self.on_epoch: Callable[[], None] = lambda: None
+        self.on_batch: Callable[[], None] = lambda: None
+        self._awaits_input, self._short_epoch, self._loaders = True, short_epoch, count()
         self._finder, self._at_step = finder, at_step
         self._thread: int | None = get_ident()
         self._is_due = self._awaits_batch = False
@@ -64,6 +80,7 @@ class Loop:
         patcher.wrap(torch.autograd, "backward", self._backward)
         patcher.wrap(torch.autograd, "grad", self._backward)
         patcher.wrap(DataLoader, "__iter__", self._start_pass)
+        patcher.wrap(DataLoader, "__len__", self._length)
         patcher.wrap(DataLoaderIterator, "__next__", self._next_batch)
         patcher.wrap(DataLoaderIterator, torch_private.NEXT_INDEX, _note_index)
         patcher.wrap(DataLoaderIterator, torch_private.RESET_PASS, _forget_indices)
@@ -93,6 +110,10 @@ class Loop:
         if self._loading or self._in_backward or not self._is_script():
             return call(module, *args, **kwargs)
         self._end_step_if_due()
+        if self._awaits_input and torch.is_grad_enabled():
+            self._awaits_input = False
+            shapes = (tensor.shape for tensor in tensors_in((args, kwargs)) if not tensor.is_nested)
+            self.input_rows += next((shape[0] for shape in shapes if shape), 0)
         self.is_in_call = True
         self._open.append(_FORWARD)
         self._start_timing(*_FORWARD)
@@ -172,7 +193,9 @@ class Loop:
             result = self._in_phase("optimizer", update)
         finally:
             self._updating = False
-        self._note("update", _actor(optimizer))
+        actor = _actor(optimizer)
+        self.updates[actor] += 1
+        self._note("update", actor)
         self._end_step_if_due()
         return result
 
@@ -183,7 +206,10 @@ class Loop:
         if self._in_backward or self._loading or not self._is_script():
             return backward(*args, **kwargs)
         self._end_step_if_due()
-        self.samples.note_backward()
+        self._awaits_input = True
+        if self.samples.note_backward():
+            self.epochs += 1
+            self.on_epoch()
         if self.steps < COMPARED_STEPS and args and len(self.first_losses) < _MOST_LOSSES:
             self._keep_loss(args[0])
         self._in_backward = True
@@ -202,19 +228,37 @@ class Loop:
     def _start_pass(self, start: Any, loader: DataLoader[Any]) -> Any:
         if self._loading or not self._is_script():
             return start(loader)
+        self.number_of(loader)
         self._before_batch(None)
         iterator = self._wait_for(start, loader)
         if isinstance(iterator, DataLoaderIterator):
             vars(iterator)["mlbench_pass"] = Pass(iterator, loader, _indices(iterator))
         return iterator
 
+    def number_of(self, loader: DataLoader[Any]) -> int:
+        """The same in every run of the script, so that a later run can shorten this loader."""
+        if "mlbench_number" not in vars(loader):
+            vars(loader)["mlbench_number"] = next(self._loaders)
+        return vars(loader)["mlbench_number"]
+
+    def _most_batches(self, loader: DataLoader[Any]) -> int:
+        number, short = self.number_of(loader), self._short_epoch
+        return short.batches if short and short.loader == number else sys.maxsize
+
+    def _length(self, length: Any, loader: DataLoader[Any]) -> int:
+        """A framework validates after the batch that the length says is the last."""
+        return min(length(loader), self._most_batches(loader))
+
     def _next_batch(self, fetch: Any, iterator: Any) -> Any:
         current: Pass | None = vars(iterator).get("mlbench_pass")
         if current is None or self._loading or not self._is_script():
             return fetch(iterator)
         self._before_batch(current)
+        self.on_batch()
         try:
             if self.kind is None and self._finder.cuts(current.batches):
+                raise StopIteration
+            if self._short_epoch and current.batches >= self._most_batches(current.loader):
                 raise StopIteration
             batch = self._wait_for(fetch, iterator)
         except StopIteration:
@@ -272,9 +316,9 @@ class Loop:
         self.samples.end_step()
         self.has_started = self.has_started or bool(self.is_fed) or self.cycle.is_settled
         if self.has_started:
-            self._hand_over()
+            self.hand_over()
 
-    def _hand_over(self) -> None:
+    def hand_over(self) -> None:
         """Phases that are open go on in the next step."""
         while self._timed:
             self._timed.pop().__exit__(None, None, None)

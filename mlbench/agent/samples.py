@@ -1,5 +1,6 @@
 """How many samples a script trains on: those that its loaders drew, whatever shape they came in."""
 
+import math
 from collections import deque
 from collections.abc import Sized
 from typing import Any
@@ -21,7 +22,7 @@ class Pass:
         self._iterator, self._drawn = ref(iterator), drawn
         self._has_sampler = not isinstance(loader.dataset, IterableDataset)
         self._stacks = loader.collate_fn is default_collate
-        self._batch_size = loader.batch_size
+        self._batch_size, self.loader = loader.batch_size, loader
 
     @property
     def goes_on(self) -> bool:
@@ -38,6 +39,14 @@ class Pass:
         return self._batch_size
 
 
+def _length(loader: DataLoader[Any]) -> int | None:
+    """Asked only between steps, since a sampler may walk its whole dataset to answer."""
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def size_of_index(index: Any) -> int | None:
     return len(index) if isinstance(index, Sized) and not isinstance(index, str | tuple) else None
 
@@ -52,6 +61,8 @@ class SampleCount:
         self._reason: str | None = None
         self._waiting: dict[Pass, list[int | None]] = {}
         self._at_last_step = self._unfed_steps = 0
+        self.training: Pass | None = None  # the pass that feeds the training
+        self._ended: Pass | None = None  # the one before it
 
     def note_batch(self, of: Pass, batch: Any, has_grad: bool) -> None:
         self.has_loader = True
@@ -61,7 +72,8 @@ class SampleCount:
         if has_grad:
             self._waiting.setdefault(of, []).append(samples)
 
-    def note_backward(self) -> None:
+    def note_backward(self) -> bool:
+        """Whether it is the first of an epoch that follows another."""
         if not self.trains:
             self.trains, self._reason = True, None
         # Beside a pass that goes on, one that was dropped was a look at the data or a validation.
@@ -72,6 +84,17 @@ class SampleCount:
         for one in feeding:
             self._add(self._waiting[one])
         self._waiting.clear()
+        if not feeding or self.training in feeding:
+            return False
+        ended, self.training = self.training, feeding[0]
+        self._ended = ended or self._ended
+        return ended is not None
+
+    def epoch_batches(self) -> int | None:
+        """A loader's length, unless the script has been seen to leave it early."""
+        if self._ended and self._ended.batches < (_length(self._ended.loader) or math.inf):
+            return self._ended.batches
+        return _length(self.training.loader) if self.training else None
 
     def end_step(self) -> None:
         self._unfed_steps = 0 if self.batches > self._at_last_step else self._unfed_steps + 1

@@ -6,10 +6,12 @@ from torch import Tensor
 
 from mlbench.agent.loop import Loop
 from mlbench.agent.steps import LONGEST
-from mlbench.core.command import STEP_KINDS, Orders
+from mlbench.core.command import BACKWARDS, BATCHES, INPUT_ROWS, STEP_KINDS, UPDATES, Orders
 from mlbench.core.config import select
+from mlbench.core.protocol import Epoch
 
 _SKIPPED_SHARE = 0.05
+_MOST_OPTIMIZERS = 8  # that are counted apart
 _STEPS = {
     "update": "one optimizer update",
     "backward": "one backward pass, since the script makes no update through torch.optim",
@@ -35,6 +37,27 @@ class Script:
         if self._loop.samples.why_unknown() or not drawn:
             return {}
         return {"samples": drawn / (self._loop.steps - steps)}
+
+    def tally(self) -> dict[str, float]:
+        """Running totals of what the steps hold, and of their samples."""
+        loop = self._loop
+        totals: dict[str, float] = {
+            "samples": loop.samples.samples,
+            BATCHES: loop.samples.batches,
+            BACKWARDS: loop.calls["backward"],
+            INPUT_ROWS: loop.input_rows,
+        }
+        # A script may make a new optimizer, with new weights, for each task or fold.
+        for number, updates in enumerate(loop.updates.values()):
+            name = f"{UPDATES} {min(number + 1, _MOST_OPTIMIZERS)}"
+            totals[name] = totals.get(name, 0) + updates
+        return totals
+
+    def epoch(self) -> Epoch | None:
+        samples = self._loop.samples
+        if samples.training is None or not (batches := samples.epoch_batches()):
+            return None
+        return Epoch(batches, self._loop.number_of(samples.training.loader))
 
     def facts(self) -> dict[str, Any]:
         loop = self._loop

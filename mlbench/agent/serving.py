@@ -27,7 +27,7 @@ from mlbench.core import protocol
 from mlbench.core.command import Board, Hello, Orders, socket_address
 from mlbench.core.device_kinds import HOST, KINDS
 from mlbench.core.errors import UserError
-from mlbench.core.protocol import Rank
+from mlbench.core.protocol import Epoch, Rank
 from mlbench.worker import cuda, ranks, torch_private
 from mlbench.worker.devices import Cpu, Device, Usage, live_tensors, open_device, versions
 from mlbench.worker.imports import ImportLog
@@ -47,7 +47,8 @@ class Agent:
         self._startup_bytes, self._imports = own_bytes(), imports
         finder = Finder(board, self._config["measure"]["timeout"])
         self._serving = self._serve()
-        self._loop = Loop(orders.step, finder, self._serving.__next__)
+        short_epoch = Epoch(**orders.short_epoch) if orders.short_epoch else None
+        self._loop = Loop(orders.step, finder, self._serving.__next__, short_epoch)
         self._cpu, self._building = Cpu(), Usage()
         self._watching = contextlib.ExitStack()
         self._link: Link | None = None
@@ -68,6 +69,8 @@ class Agent:
             ranks.join_group(rank, torch.device(device["type"], rank.index))
         self._loop.watch(patcher)
         atexit.register(self._stop_watching)
+        if self._orders.short_epoch:
+            atexit.register(self._outlive_script)
         os.register_at_fork(after_in_child=self._after_fork)
         if self._orders.watches_memory and device["type"] == HOST.name:
             self._building = self._watching.enter_context(self._cpu.watch_memory())
@@ -77,10 +80,21 @@ class Agent:
         self._serving.close()
         self._watching.__exit__(GeneratorExit, GeneratorExit(), None)
 
+    def _outlive_script(self) -> None:
+        """What follows a script's only epoch is that epoch's end. Later steps are empty."""
+        error = getattr(sys, "last_value", None)
+        if self._link is None or not isinstance(error, StopIteration | None):
+            return
+        if not self._loop.epochs:
+            self._loop.on_epoch()
+        while True:
+            self._loop.hand_over()
+
     def _after_fork(self) -> None:
         self._loop.after_fork()
         if self._link:
             self._link.close()
+            self._link = None
 
     def _serve(self) -> Steps[None]:
         """Resumed between each two steps, from the end of the script's start."""
@@ -126,11 +140,19 @@ class Agent:
                 return list(sys.modules)
             case protocol.ListImports(target):
                 return self._imports.read(target)
-            case protocol.RunProbe(seconds, most_warmup):
+            case protocol.RunProbe():
                 peak = max(self._building.peak, self._device.peak_so_far())
                 built = Built(self._build_s, peak, self._modules)
-                probe = yield from self._instance.probe(built, seconds, most_warmup)
+                probe = yield from self._instance.probe(built, command)
                 return dataclasses.replace(probe, versions=versions())
+            case protocol.TimeSlice():
+                timed = yield from self._instance.answer(command)
+                samples = timed.holds.pop("samples")
+                timed.counts = {} if self._loop.samples.why_unknown() else {"samples": samples}
+                return timed
+            case protocol.ReadFacts():
+                facts = yield from self._instance.answer(command)
+                return dataclasses.replace(facts, epoch=self._script.epoch())
             case protocol.MeasureDrift():
                 while self._loop.steps < COMPARED_STEPS:
                     yield
@@ -150,7 +172,11 @@ class Agent:
             device.share_host(command.host_cap, command.host_free)
         precision = Precision(device.torch_device, weights=None, autocast=None, tf32=False)
         setup = Setup(config, None, device, precision, None, rank.index == 0, self._link.vote)
-        self._instance = Instance(setup, Script(self._loop, self._orders), self._link.heartbeat)
+        self._script = Script(self._loop, self._orders)
+        self._instance = Instance(setup, self._script, self._link.heartbeat)
+        self._instance.timer.tally = self._script.tally
+        self._loop.on_epoch = self._instance.timer.note_epoch_start
+        self._loop.on_batch = device.flush_watch  # a validation can be one very long step
         return device.memory()
 
     def _open_device(self, is_alone: bool) -> Device:

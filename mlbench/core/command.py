@@ -16,6 +16,8 @@ GUARDS = ("auto", "overlay", "confine", "none")
 # What can end a step, the least telling first. A script is measured by the last that it has.
 STEP_KINDS = ("forward", "batch", "backward", "update")
 STEP_LINE = re.compile(r"(.+\.py):([1-9][0-9]*)")
+# What a step holds. Each optimizer's updates follow, as "updates 1" and so on.
+BATCHES, BACKWARDS, UPDATES, INPUT_ROWS = "batches", "backward passes", "updates", "input rows"
 
 _NAME_IN_BRACES = re.compile(r"(?<!\$)\{([\w-]+)\}")
 _ONLY_A_VALUE = re.compile(r"(-[^=]*=)?\{([\w-]+)\}")
@@ -51,6 +53,7 @@ class Orders:
     scratch: str  # where a write is real, and harmless
     side: Mapping[str, Any] | None  # the fields of a Side
     group: Mapping[str, Any] | None  # the fields of a Rank, if mlbench started the ranks
+    short_epoch: Mapping[str, Any] | None = None  # the fields of an Epoch, to cut that loader down
 
 
 @dataclass

@@ -1,12 +1,19 @@
 """The exceptions that are shown as a sentence, without a traceback."""
 
 # CPU and MPS raise a plain RuntimeError, and so do some CUDA libraries.
-HOST_IS_FULL = (
+HOST_IS_FULL: tuple[str, ...] = (
     "DefaultCPUAllocator: can't allocate memory",
     "DefaultCPUAllocator: not enough memory",
     "std::bad_alloc",
     "HOST_ALLOCATION_FAILED",  # cuDNN 9
 )
+# Where a DataLoader's workers put their batches. A container often has only 64 MiB of it.
+SHARED_MEMORY_IS_FULL = (
+    "unable to allocate shared memory",
+    "out of shared memory",
+    "unable to write to file </torch_",
+)
+HOST_IS_FULL += SHARED_MEMORY_IS_FULL
 DEVICE_IS_FULL = (
     "out of memory",  # CUDA's runtime and driver, Triton and MPS
     "_STATUS_ALLOC_FAILED",  # cuBLAS, cuSOLVER, cuSPARSE and cuDNN 8

@@ -86,7 +86,8 @@ def _point_id(point: Point) -> str:
     # A commit is found, not asked for, so a branch that has moved keeps its folder.
     if hub_commit(config):
         del config["model"]["commit"]
-    config.get("env", {}).pop("commit", None)
+    for found in ("commit", "files"):
+        config.get("env", {}).pop(found, None)
     what = {key: value for key, value in config.items() if key not in _NOT_IN_ID}
     swept = {key: select(config, key) for key in point.keys if key.startswith("measure.")}
     chosen = [choices[group] for group in GROUPS]

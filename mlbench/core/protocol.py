@@ -63,7 +63,8 @@ class Card:
     name: str
     uuid: str
     memory_bytes: int
-    lacks: list[str] = field(default_factory=list)  # of bf16 and tf32: it has no hardware for them
+    # Of bf16 and tf32, for which it has no hardware, and of kernels, if this torch has none for it.
+    lacks: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -93,6 +94,9 @@ class Imports:
 
     files: dict[str, SourceFile]
     just_written: list[str]  # modules whose file was written after the worker started
+    # On a side of a repository, by their paths in it: the code that it loaded, and what it opened.
+    loaded: list[str] = field(default_factory=list)
+    opened: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -102,9 +106,11 @@ class Side:
     root: str  # of the user's checkout
     folder: str  # what stands for the root: a commit's copy, or the root itself
     checkouts: list[str]  # the root, and the repository's other worktrees
-    commit: str | None = None  # None for the files as they are
+    commit: str | None = None  # of a copy, or the digest of the worktree's files in a copy of those
     borrowed: list[str] = field(default_factory=list)  # Python files that are not the commit's
     notes: list[str] = field(default_factory=list)
+    head: str | None = None  # the commit that git names in a copy
+    built: list[str] = field(default_factory=list)  # the files that env.build wrote in a copy
 
 
 @dataclass
@@ -235,6 +241,8 @@ class Probe:
     overhead_bytes: int = 0  # the most host memory that imports, compiling and watching explain
     versions: dict[str, str | None] = field(default_factory=dict)  # of a command's own Python
     ranks: int = 1
+    is_latency: bool = False
+    peak_varies: bool = False  # from step to step, so that later steps may hold more
 
 
 @dataclass
@@ -242,6 +250,8 @@ class Warmup:
     steps_ms: list[float]
     graphs: int  # compiled so far
     cpu_s: float  # used by the process so far
+    steps_run: int = 0  # by the process so far
+    high_water: int = 0  # as in a Slice, of the last step
 
 
 @dataclass
@@ -261,6 +271,11 @@ class Slice:
     cpu_s: float = 0
     # By item: for each `phases.stream`, the wait for each of its arrivals.
     streams_ms: dict[str, list[list[float]]] = field(default_factory=dict)
+    # Both are sums over the timed steps: what they handled, and a script's calls to torch.
+    counts: dict[str, float] = field(default_factory=dict)
+    holds: dict[str, float] = field(default_factory=dict)
+    high_water: int = 0  # the most bytes in a GPU's tensors, or on a CPU in the whole process
+    epoch_starts: list[int] = field(default_factory=list)  # the numbers of the steps that began one
 
 
 @dataclass
@@ -270,11 +285,20 @@ class Periodic:
 
 
 @dataclass
+class Epoch:
+    """A pass over the loader that a script trains from."""
+
+    batches: int
+    loader: int  # its place among the script's loaders, in the order of their first use
+
+
+@dataclass
 class Facts:
     columns: Columns
     warnings: list[str]
     graphs: int
     backlog: int = 0  # items that the timed steps left waiting for their helpers
+    epoch: Epoch | None = None
 
 
 class Command(Generic[ReplyT]):
@@ -402,6 +426,7 @@ class Build(Command[None]):
 class RunProbe(Command[Probe]):
     seconds: float  # for the warm-up
     most_warmup: int | None = None  # steps, for a script that has few
+    least_steps: int = 0  # whose memory is watched
 
 
 # Commands that follow a build.

@@ -1,10 +1,10 @@
 """How a time budget becomes sets, rounds and steps. Arithmetic only."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from mlbench.core.device_kinds import DeviceKind
 from mlbench.core.protocol import Probe
 from mlbench.results import stats
 
@@ -22,10 +22,10 @@ FIRST_SET_STEPS, FIRST_SET_SHARE = 1000, 0.45
 # It takes more, up to this share, to get just past a number at which loops log, evaluate or save.
 ROUND_STEP_COUNTS, LARGEST_FIRST_SHARE = (10, 20, 50, 100, 200), 0.75
 UNEVEN_SET_SHARE = 0.85  # an uneven step needs one long run more than it needs many processes
-UNEVEN_SLICES = 3  # and more of the time than a steady step
 LONE_SLICES = (
     4  # a point with no partner gains nothing from short turns, whose first steps are slow
 )
+IN_STEP_WITHIN = 4  # a point whose step is this near its baseline's runs the same step numbers
 LONG_STEP_S = 0.1
 LONG_SETTLED_WITHIN = 1.4  # long steps give few samples, so allow 40%
 # A stopped loader finishes its reads and sleeps, so it begins each slice with a head start. In a
@@ -43,9 +43,10 @@ class Pace:
     slice_s: float
     helpers: int = 0
     first_batch_s: float = 0  # no batch of a loader took longer than this
+    has_queue: bool = False  # its steps overlap on a GPU
 
     @classmethod
-    def from_probe(cls, probe: Probe, process_s: float, slice_s: float) -> "Pace":
+    def from_probe(cls, probe: Probe, process_s: float, kind: DeviceKind) -> "Pace":
         times = probe.steps_ms
         level = stats.final_level(times[1:])
         warmup = max(1, _settled_after(times, level))
@@ -53,7 +54,8 @@ class Pace:
         first_batch_s = probe.build_s + probe.first_step_ms / 1000
         # Later workers find the compiler's cache filled.
         start_s = process_s + first_batch_s - (probe.compile_s or 0) / 2
-        return cls(step_s, start_s, warmup, slice_s, probe.helpers, first_batch_s)
+        has_queue = not kind.is_host and not probe.is_latency
+        return cls(step_s, start_s, warmup, kind.slice_s, probe.helpers, first_batch_s, has_queue)
 
     @property
     def overhead_s(self) -> float:
@@ -71,11 +73,10 @@ class Pace:
         """How long a slice must be for the helpers' head start not to matter."""
         return DRAINING * min(self.helpers * self.step_s, self.first_batch_s)
 
-    def slice(self, longest_s: float, most_s: float, stretch: float) -> tuple[int, int]:
+    def slice(self, most_s: float, stretch: float) -> tuple[int, int]:
         """The timed steps of a slice, and the untimed ones before them.
 
-        `longest_s` is the group's longest step, `most_s` the most that the budget allows a slice,
-        and `stretch` a factor on its length.
+        `most_s` is the most that the budget allows a slice, and `stretch` a factor on its length.
         """
         if self.helpers and self.draining_s > self.slice_s:
             total = max(2, round(min(self.draining_s, most_s) / self.step_s))
@@ -83,9 +84,9 @@ class Pace:
             if steps > self.helpers:  # a loader's workers deliver in bursts of one batch each
                 steps -= steps % self.helpers
             return steps, max(1, total - steps)
-        # The square root shares the time so that the ratio's variance is least.
-        wanted = max(self.slice_s / self.step_s, math.sqrt(longest_s / self.step_s))
-        steps = max(1, round(min(MOST_STEPS, wanted) * stretch))
+        steps = max(1, round(min(MOST_STEPS, self.slice_s / self.step_s) * stretch))
+        if self.has_queue:  # which the lead-in must fill
+            return max(2, steps), max(1, steps // 10)
         return steps, steps // 10  # the first after a switch are slower, as only short ones show
 
     def learn_warmup(self, times_ms: Sequence[float]) -> None:

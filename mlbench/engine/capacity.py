@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
+from mlbench.core.errors import SHARED_MEMORY_IS_FULL
 from mlbench.core.point import Point
 from mlbench.core.protocol import DeviceMemory, Failure, Machine, OutOfMemory
 from mlbench.engine.measurement import Measurement
@@ -125,7 +126,13 @@ def explain_oom(
     retry = not capped and wanted < total and others > max(GIB, total / 10)
     where = "the host" if on_host else point.device_kind.name
     reason = f"{_RAN_OUT} {where}, with {free / GIB:.1f} of {total / GIB:.1f} GiB free"
-    if capped:
+    if any(sign in failure.reason for sign in SHARED_MEMORY_IS_FULL):
+        capped, retry = False, True
+        reason = (
+            f"{_RAN_OUT} /dev/shm, where a DataLoader's workers put their batches. Use fewer "
+            "workers, or give it more room, as with docker run --shm-size=8g"
+        )
+    elif capped:
         reason = f"{_OVER_CAP}={point.measure['memory_gib']:g}"
         reason += f" ({free / GIB:.1f} GiB were free)"
     elif retry:

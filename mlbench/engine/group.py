@@ -46,6 +46,8 @@ class Group:
         self._timer = SetTimer(starter, self.timings, self._drop)
         self._random = random.Random()
         self._uneven: set[Measurement] = set()
+        self.turns: list[Turn] = []  # of the sets that are done
+        self.in_step = _in_step(members)
         self._sets_done = 0
         self._deadline = self._most_slice_s = self._set_s = 0.0
         self._fixed_rounds: int | None = None
@@ -113,8 +115,9 @@ class Group:
         timed: dict[Measurement, TimedSet] = {}
         in_rounds_s = 0.0
         for shift in self._random.sample(shifts, len(shifts)):
-            own, seconds = self._timer.time(list(shift), self)
-            timed |= own
+            turns, seconds = self._timer.time(list(shift), self)
+            timed |= {turn.measurement: turn.timed for turn in turns}
+            self.turns += turns
             in_rounds_s += seconds
         if self._measure["warmup"] is None:
             self._learn_warmups(timed)
@@ -141,9 +144,26 @@ class Group:
         may_go_on = self._uneven and self._measure["sets"] is None
         return bool(may_go_on) and left_s > reserved * (elapsed_s + left_s) + elapsed_s / done
 
-    def slice(self, measurement: Measurement, round_index: int) -> tuple[int, int]:
+    def catching_up(self, turns: Sequence[Turn]) -> list[int]:
+        ahead = max((t.steps_run for t in turns if t.measurement in self.in_step), default=0)
+        return [
+            min(
+                ahead - turn.steps_run,
+                int(self._most_slice_s / turn.measurement.probed.pace.step_s),
+            )
+            if turn.measurement in self.in_step
+            else 0
+            for turn in turns
+        ]
+
+    def slices(self, turns: Sequence[Turn], round_index: int) -> list[tuple[int, int]]:
         # Slices vary in length, or work on every k-th step could always fall on a lead-in.
         stretch = self._random.uniform(0.85, 1.15)
+        return [self._next_slice(turn.measurement, round_index, stretch) for turn in turns]
+
+    def _next_slice(
+        self, measurement: Measurement, round_index: int, stretch: float
+    ) -> tuple[int, int]:
         steps, lead_in = self._slice(measurement, stretch)
         if fixed := self._measure["steps"]:
             steps = budget.spread(fixed, budget.FIXED_ROUNDS)[round_index]
@@ -153,19 +173,24 @@ class Group:
             self.timings[measurement].draining_budget_s = (
                 budget.FEWEST_SLICES * needed_s if is_short else None
             )
-            if not round_index:  # its queue has also filled during the build
-                lead_in *= 2
+        if not round_index and self._pacer(measurement).probed.pace.helpers:
+            lead_in *= 2  # a loader's queue has also filled during the build
         return steps, lead_in
 
     def _slice(self, member: Measurement, stretch: float) -> tuple[int, int]:
-        longest_s = max(m.probed.pace.step_s for m in self._members)
-        if len(self._members) == 1 and longest_s < member.probed.pace.slice_s:
+        pace = self._pacer(member).probed.pace
+        if len(self._members) == 1 and pace.step_s < pace.slice_s:
             stretch *= budget.LONE_SLICES
-        elif member in self._uneven and len(self._uneven) < len(self._members):
-            stretch *= budget.UNEVEN_SLICES
-        elif longest_s > member.probed.pace.slice_s:
-            stretch = 1  # a few steps have no lead-in, and equal slices pair best
-        return member.probed.pace.slice(longest_s, self._most_slice_s, stretch)
+        return pace.slice(self._most_slice_s, stretch)
+
+    def _pacer(self, member: Measurement) -> Measurement:
+        """Whose slice it takes: that of the baseline, unless a loader needs a longer one."""
+        if member not in self.in_step:
+            return member
+        helped = [m for m in self.in_step if m.probed.pace.helpers]
+        return max(
+            [self.in_step[0], *helped], key=lambda m: m.probed.pace.slice(self._most_slice_s, 1)
+        )
 
     def _round_s(self) -> float:
         return sum(sum(self._slice(m, stretch=1)) * m.probed.pace.step_s for m in self._members)
@@ -211,6 +236,12 @@ class Group:
         self._members.remove(member)
         member.failure = failure
         self._on_failure(member)
+
+
+def _in_step(members: Sequence[Measurement]) -> list[Measurement]:
+    """Those that run the same step numbers as the first, since a step may change as it runs."""
+    first_s, within = members[0].probed.pace.step_s, budget.IN_STEP_WITHIN
+    return [m for m in members if 1 / within <= m.probed.pace.step_s / first_s <= within]
 
 
 def _learn_step(turn: Turn) -> None:

@@ -1,5 +1,6 @@
 """All that the engine learns about one point."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 
 from mlbench.core.device_kinds import MIB, DeviceKind
 from mlbench.core.point import Point
-from mlbench.core.protocol import Columns, Facts, Failure, Flops, Probe, SourceFile
+from mlbench.core.protocol import Columns, Epoch, Facts, Failure, Flops, Probe, SourceFile
 from mlbench.engine.budget import Pace
 from mlbench.results.schema import MeasuredRecord, Profile, TimeSpent, Timing
 
@@ -40,6 +41,11 @@ class Measurement:
     precision_warnings: list[str] = field(default_factory=list)
     imports: dict[str, SourceFile] = field(default_factory=dict)
     modules: set[str] = field(default_factory=set)  # the top-level ones that its probe imported
+    # By their paths in a revision's side: the code that it loaded, and the files that it opened.
+    loaded: set[str] = field(default_factory=set)
+    opened: set[str] = field(default_factory=set)
+    epoch: Epoch | None = None
+    later_peak_bytes: int = 0  # in the steps that the probe did not reach
     timing: Timing | None = None
     baseline: "Measurement | None" = None
     baseline_timing: Timing | None = None  # from the same rounds as `timing`
@@ -69,10 +75,8 @@ class Measurement:
         return self.findings
 
     @property
-    def counts(self) -> dict[str, int | float]:
-        """What all its ranks handle in a step, by unit."""
-        ranks = self.probed.probe.ranks
-        return {unit: ranks * count for unit, count in self.probed.probe.counts.items()}
+    def peak_bytes(self) -> int:
+        return max(self.probed.probe.peak_bytes, self.later_peak_bytes)
 
     @property
     def flops(self) -> Flops:
@@ -83,7 +87,8 @@ class Measurement:
 
     @property
     def untracked_bytes(self) -> int:
-        return untracked_bytes(self.probed.probe, self.probed.process_bytes, self.point.device_kind)
+        probe = dataclasses.replace(self.probed.probe, peak_bytes=self.peak_bytes)
+        return untracked_bytes(probe, self.probed.process_bytes, self.point.device_kind)
 
     def add_facts(self, columns: Columns) -> None:
         """Lay these over the earlier facts. An unknown value never replaces a known one."""
@@ -115,6 +120,7 @@ def _joined(earlier: Timing | None, later: Timing) -> Timing:
         sets=[*earlier.sets, *later.sets],
         every=earlier.every | later.every,
         additions=earlier.additions + 1,
+        unseen=earlier.unseen and later.unseen,
     )
 
 

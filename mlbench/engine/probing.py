@@ -11,7 +11,7 @@ from mlbench.core import protocol
 from mlbench.core.config import arguments, flatten, has_own_setup, rank_count
 from mlbench.core.contract import SHAPE_CHANGED
 from mlbench.core.point import Point
-from mlbench.core.protocol import Columns, Command, Failure, Flops, Probe
+from mlbench.core.protocol import Columns, Command, Epoch, Failure, Flops, Probe
 from mlbench.engine import capacity
 from mlbench.engine.budget import LONG_STEP_S, PROBE_SHARE, Pace
 from mlbench.engine.measurement import Findings, Measurement
@@ -43,6 +43,18 @@ class Prober:
         began = host.now()
         self._alone_if_need_be(lambda: self._probe(measurement))
         measurement.time_spent.probe_s += host.now() - began
+
+    def peak_over(self, measurement: Measurement, steps: int, short_epoch: Epoch | None) -> int:
+        """The tensors' peak in a fresh run of that many steps, none of which is timed."""
+        began, starter = host.now(), self._starter
+        with starter.configured(starter.launch(measurement, short_epoch), measurement) as worker:
+            probe = worker.ask(protocol.RunProbe(0, least_steps=steps))
+            _hold_to_cap(probe, measurement.point, worker)
+            findings = measurement.probed
+            findings.process_bytes = max(findings.process_bytes, worker.look_at_memory())
+            findings.probe.overhead_bytes = max(findings.probe.overhead_bytes, probe.overhead_bytes)
+        measurement.time_spent.probe_s += host.now() - began
+        return probe.peak_bytes
 
     def examine_baseline(self, baseline: Measurement, save_output: bool) -> None:
         """Save its output, if there are points to compare with it, and let it examine itself."""
@@ -145,11 +157,9 @@ class Prober:
             process_s = host.now() - began
             probe = worker.ask(protocol.RunProbe(seconds))
             starter.sources.verify(worker, measurement)
-            cap = capacity.tensor_cap(point, worker.cap)
-            if cap and probe.startup_peak_bytes > cap:  # too brief to be seen from outside
-                raise Failure("oom", "")
+            _hold_to_cap(probe, point, worker)
             process_bytes = worker.look_at_memory()
-            pace = Pace.from_probe(probe, process_s, point.device_kind.slice_s)
+            pace = Pace.from_probe(probe, process_s, point.device_kind)
             facts = worker.ask(protocol.ReadFacts())
             measurement.facts, measurement.warnings = facts.columns, facts.warnings
             modules = worker.ask(protocol.ListModules())
@@ -224,6 +234,13 @@ class Prober:
                 raise
             self._starter.end_kept()
             action()
+
+
+def _hold_to_cap(probe: Probe, point: Point, worker: AnyWorker) -> None:
+    """A peak may be too brief to be seen from outside."""
+    cap = capacity.tensor_cap(point, worker.cap)
+    if cap and max(probe.startup_peak_bytes, probe.peak_bytes) > cap:
+        raise Failure("oom", "")
 
 
 def _is_noise(found: Columns, repeat: Columns, none: Columns) -> bool:

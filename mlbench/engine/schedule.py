@@ -14,6 +14,7 @@ from mlbench.engine.group import Group, GroupOutOfMemory
 from mlbench.engine.measurement import Measurement
 from mlbench.engine.probing import Prober, differing_task_key
 from mlbench.engine.starting import Starter
+from mlbench.engine.whole_run import WholeRun
 from mlbench.launch import host
 from mlbench.results.schema import MeasuredRecord
 
@@ -158,6 +159,11 @@ class Scheduler:
             measurement.baseline_timing = group.timings.get(baseline)
         try:
             group.measure(sum(m.budget_s for m in new), sum(m.probing_s for m in new))
+            self._show_progress(f"checking the later steps of {titles}", new)
+            whole = WholeRun(
+                self._starter, self._prober, group.timings, group.in_step, self._finish
+            )
+            whole.complete(group.turns)
         except GroupOutOfMemory:
             self._starter.end_kept()
             half = len(members) // 2

@@ -1,26 +1,30 @@
 """Timing one set: its workers take turns, round by round."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from mlbench.core import protocol
-from mlbench.core.protocol import Failure
-from mlbench.engine import nvml
+from mlbench.core.protocol import Epoch, Failure, Slice
+from mlbench.engine import epochs, nvml
+from mlbench.engine.budget import LONG_STEP_S
 from mlbench.engine.measurement import Measurement
 from mlbench.engine.starting import Starter
 from mlbench.launch import host
-from mlbench.results.schema import Round, TimedSet, Timing
+from mlbench.results.schema import EPOCH_END, Round, TimedSet, Timing
 
 QUIET_POLL_S = 0.25  # while a slice is timed the parent hardly wakes
+_SHORT_EPOCH_WARMUP = 2
 
 
 class Turn:
     """Takes over the probe's worker, if that was kept, or else starts a process."""
 
-    def __init__(self, measurement: Measurement, starter: Starter) -> None:
-        self.measurement, self._starter = measurement, starter
+    def __init__(
+        self, measurement: Measurement, starter: Starter, short_epoch: Epoch | None
+    ) -> None:
+        self.measurement, self._starter, self.short_epoch = measurement, starter, short_epoch
         self.stack = ExitStack()  # ends the worker, and explains an `oom`
         kept = starter.take_kept(measurement)
         self._is_built = kept is not None
@@ -28,36 +32,57 @@ class Turn:
             self.worker = kept.worker
             self.stack.push(kept.stack)
         else:
-            self.worker = starter.launch(measurement)
+            self.worker = starter.launch(measurement, short_epoch)
             self.stack.push(self.worker)
         self.timed = TimedSet(pid=self.worker.pid, warmup_ms=[], rounds=[])
+        self.has_failed = False
         self.cpu_s = 0.0
-        self._graphs = 0
+        self.steps_run = self.warm_high_water = self._graphs = 0
+        self.high_waters: list[tuple[int, int]] = []  # of each slice, after the steps run by then
+        self.epoch_starts: list[list[int]] = []  # in each round
 
     def begin(self) -> None:
         """Build the workload and warm it up, as far as the probe has not."""
         measurement, began = self.measurement, host.now()
-        findings, steps = measurement.probed, 0
+        findings = measurement.probed
         if self._is_built:
             self.timed.warmup_ms += findings.probe.steps_ms
+            steps = int(findings.pace.step_s < LONG_STEP_S)  # for an ordinary step's high water
         else:
             self.stack.enter_context(self._starter.configured(self.worker, measurement))
             self.worker.ask(protocol.Build())
             self._starter.sources.verify(self.worker, measurement)
             fixed = measurement.point.measure["warmup"]
             steps = findings.pace.warmup if fixed is None else fixed
+            steps = _SHORT_EPOCH_WARMUP if self.short_epoch else steps
         warmup = self.worker.ask(protocol.WarmUp(steps, watch_backlog=findings.pace.helpers > 0))
         self.worker.find_children()
         self.timed.pid = self.worker.pid  # a command has one only once it runs
         self.cpu_s, self._graphs = warmup.cpu_s, warmup.graphs
+        self.steps_run, self.warm_high_water = warmup.steps_run, warmup.high_water
         self.timed.warmup_ms += warmup.steps_ms
         measurement.time_spent.starting_s += host.now() - began
 
-    def time_slice(self, steps: int, lead_in: int, at_s: float) -> None:
-        pace, began = self.measurement.probed.pace, host.now()
-        extra_s = 4 * (steps + lead_in - 1) * pace.step_s  # the timeout is for one step
+    def catch_up(self, steps: int) -> None:
+        """Warm up further, to reach the step number of the others."""
+        began, timed = host.now(), self._run(steps, lead_in=0)
+        self.timed.warmup_ms += timed.steps_ms or [timed.step_ms] * timed.steps
+        self.measurement.time_spent.starting_s += host.now() - began
+
+    def _run(self, steps: int, lead_in: int) -> Slice:
+        # The timeout is for one step.
+        extra_s = 4 * (steps + lead_in - 1) * self.measurement.probed.pace.step_s
         timed = self.worker.ask(protocol.TimeSlice(steps, lead_in), QUIET_POLL_S, extra_s)
-        self.cpu_s = timed.cpu_s
+        self.cpu_s, self.steps_run = timed.cpu_s, timed.first_step + timed.steps
+        self.high_waters.append((self.steps_run, timed.high_water))
+        return timed
+
+    def time_slice(self, steps: int, lead_in: int, at_s: float) -> None:
+        began, timed = host.now(), self._run(steps, lead_in)
+        counts = self.timed.counts if self.timed.rounds else dict.fromkeys(timed.counts, 0)
+        self.timed.counts = {u: n + timed.counts[u] for u, n in counts.items() if u in timed.counts}
+        self.timed.holds = {k: n + self.timed.holds.get(k, 0) for k, n in timed.holds.items()}
+        self.epoch_starts.append(timed.epoch_starts)
         for name, samples in timed.periodic_ms.items():
             self.timed.periodic_ms.setdefault(name, []).extend(samples)
         self.timed.rounds.append(
@@ -84,13 +109,18 @@ class Turn:
         """Time the declared periodic work that no set has met, and read the facts."""
         measurement, began = self.measurement, host.now()
         seen = {name for one in (*timing.sets, self.timed) for name in one.periodic_ms}
-        missed = self.worker.ask(protocol.TimePeriodic(timing.every, sorted(seen)), QUIET_POLL_S)
-        timing.every = missed.every
+        declared = {name: every for name, every in timing.every.items() if name != EPOCH_END}
+        missed = self.worker.ask(protocol.TimePeriodic(declared, sorted(seen)), QUIET_POLL_S)
+        timing.every |= missed.every
         self.timed.periodic_ms = missed.periodic_ms | self.timed.periodic_ms
         facts = self.worker.ask(protocol.ReadFacts())
         self._starter.sources.verify(self.worker, measurement)
         self.timed.recompiled, self.timed.backlog = facts.graphs - self._graphs, facts.backlog
         measurement.take_timed_facts(facts, is_first_set=not timing.sets)
+        if not timing.sets:  # the longest
+            measurement.epoch = facts.epoch
+            timing.epoch_steps = epochs.steps_of(facts.epoch, self.timed)
+        epochs.set_ends_apart(timing, self.timed, self.epoch_starts)
         measurement.time_spent.switching_s += host.now() - began
 
 
@@ -99,8 +129,11 @@ class SetPlan(Protocol):
 
     def wants_round(self, turns: Sequence[Turn], done: int, elapsed_s: float) -> bool: ...
 
-    def slice(self, measurement: Measurement, round_index: int) -> tuple[int, int]:
-        """The timed steps, and the lead-in."""
+    def slices(self, turns: Sequence[Turn], round_index: int) -> list[tuple[int, int]]:
+        """The timed steps of each, and the lead-in."""
+
+    def catching_up(self, turns: Sequence[Turn]) -> list[int]:
+        """The further steps of warm-up for each."""
 
 
 class SetTimer:
@@ -117,22 +150,28 @@ class SetTimer:
         self._start = host.now()
 
     def time(
-        self, members: Sequence[Measurement], plan: SetPlan
-    ) -> tuple[dict[Measurement, TimedSet], float]:
-        """What each member that survived has timed, and the seconds spent in rounds."""
+        self,
+        members: Sequence[Measurement],
+        plan: SetPlan,
+        short_epochs: Mapping[Measurement, Epoch] | None = None,
+    ) -> tuple[list[Turn], float]:
+        """The turns of the members that have not failed, and the seconds spent in rounds."""
         with ExitStack() as workers:
             turns = []
             # All start before any is asked to build, so that their imports overlap.
             for member in self._random.sample(members, len(members)):
-                turns.append(Turn(member, self._starter))
+                turns.append(Turn(member, self._starter, (short_epochs or {}).get(member)))
                 workers.push(turns[-1].stack)
             for turn in turns:
                 self._attempt(turn, turn.begin)
+            for turn, steps in zip(_alive(turns), plan.catching_up(_alive(turns)), strict=True):
+                if steps:
+                    self._attempt(turn, turn.catch_up, steps)
             with self._observing_gpus(turns), _observing_swap(turns):
                 in_rounds_s = self._time_rounds(turns, plan)
-            for turn in turns:
+            for turn in [] if short_epochs else turns:
                 self._attempt(turn, turn.finish, self._timings[turn.measurement])
-        return {turn.measurement: turn.timed for turn in _alive(turns)}, in_rounds_s
+        return [turn for turn in turns if not turn.measurement.failure], in_rounds_s
 
     def _time_rounds(self, turns: list[Turn], plan: SetPlan) -> float:
         began, order, done = host.now(), turns, 0
@@ -145,8 +184,8 @@ class SetTimer:
 
     def _time_round(self, order: list[Turn], plan: SetPlan, index: int) -> None:
         began, others_s = host.now(), _others_cpu_seconds(order)
-        for turn in _alive(order):
-            steps, lead_in = plan.slice(turn.measurement, index)
+        alive = _alive(order)
+        for turn, (steps, lead_in) in zip(alive, plan.slices(alive, index), strict=True):
             self._attempt(turn, turn.time_slice, steps, lead_in, host.now() - self._start)
         others_s = _others_cpu_seconds(order) - others_s
         for turn in _alive(order):
@@ -154,7 +193,7 @@ class SetTimer:
 
     def _attempt(self, turn: Turn, action: Callable[..., None], *arguments: Any) -> None:
         """Let the worker act, and stop it again."""
-        if turn.measurement.failure:
+        if turn.has_failed:
             return
         try:
             with ExitStack() as on_failure:
@@ -163,6 +202,7 @@ class SetTimer:
                 on_failure.pop_all()
             turn.worker.pause()
         except Failure as failure:
+            turn.has_failed = True
             self._on_failure(turn.measurement, failure)
 
     @contextmanager
@@ -191,7 +231,7 @@ def _observing_swap(turns: list[Turn]) -> Iterator[None]:
 
 
 def _alive(turns: Sequence[Turn]) -> list[Turn]:
-    return [turn for turn in turns if not turn.measurement.failure]
+    return [turn for turn in turns if not turn.has_failed]
 
 
 def _others_cpu_seconds(turns: Sequence[Turn]) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlbench.core.point import Point
-from mlbench.core.protocol import Configure, Failure, ListImports, SourceFile
+from mlbench.core.protocol import Configure, Epoch, Failure, ListImports, SourceFile
 from mlbench.engine import capacity
 from mlbench.engine.measurement import Measurement
 from mlbench.launch import host
@@ -23,6 +23,8 @@ class SourceWatch:
     def verify(self, worker: AnyWorker, measurement: Measurement) -> None:
         """Note what the worker has imported, and fail its point if a file has changed."""
         imports = worker.ask(ListImports(measurement.point.target))
+        measurement.loaded |= set(imports.loaded)
+        measurement.opened |= set(imports.opened)
         for module, file in imports.files.items():
             if file.path not in self._digests and module in imports.just_written:
                 continue  # generated as it ran, or edited too late to tell which version ran
@@ -51,8 +53,10 @@ class Starter:
         """A temporary folder that the point's workers share."""
         return self.launcher.scratch / point.id
 
-    def launch(self, measurement: Measurement) -> AnyWorker:
+    def launch(self, measurement: Measurement, short_epoch: Epoch | None = None) -> AnyWorker:
         launch = self.launcher.launch_of(measurement.point.config)
+        if short_epoch:
+            launch = launch.with_short_epoch(short_epoch)
         return self.launcher.start(launch, measurement.folder / LOG)
 
     @contextmanager

@@ -20,7 +20,7 @@ from mlbench.core import protocol
 from mlbench.core.command import STEP_LINE, Board, Hello, Orders
 from mlbench.core.config import select
 from mlbench.core.device_kinds import Placement
-from mlbench.core.protocol import Command, Configure, Failure, Rank, ReplyT, Side
+from mlbench.core.protocol import Command, Configure, Epoch, Failure, Rank, ReplyT, Side
 from mlbench.launch import endings, host, revisions
 from mlbench.launch.keeper import Job
 from mlbench.launch.ranks import Ranks, reserved_port
@@ -53,6 +53,7 @@ class Program:
     libraries: list[Path]  # its Python's site-packages
     guard: str  # the tier
     known: Known
+    short_epoch: Epoch | None = None  # to which its training loader is cut down
 
 
 class _StartAgain(Exception):
@@ -168,7 +169,9 @@ class CommandWorker:
         left = length - self._steps_made
         match command:
             case protocol.RunProbe() if math.isfinite(length):
-                return replace(command, most_warmup=int(_WARMUP_SHARE * (length - FEWEST_STEPS)))
+                most_warmup = int(_WARMUP_SHARE * (length - FEWEST_STEPS))
+                least_steps = int(min(command.least_steps, length - 1))
+                return replace(command, most_warmup=most_warmup, least_steps=least_steps)
             case protocol.WarmUp(steps):
                 self._warmup = max(self._warmup, steps)
                 return replace(command, steps=int(min(steps, _WARMUP_SHARE * length, left)))
@@ -240,6 +243,7 @@ class CommandWorker:
             str(self._space.shared),
             dataclasses.asdict(side) if side else None,
             dataclasses.asdict(group) if group else None,
+            dataclasses.asdict(short) if (short := self._program.short_epoch) else None,
         )
 
     def _wait_for_agents(self) -> list[Worker]:

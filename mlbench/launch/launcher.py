@@ -1,6 +1,7 @@
 """All that starts one worker, and the one object that starts it."""
 
 import json
+import math
 import os
 import shutil
 import sys
@@ -22,7 +23,7 @@ from mlbench.core.config import (
     variables,
 )
 from mlbench.core.errors import UserError
-from mlbench.core.protocol import Rank, Side
+from mlbench.core.protocol import Epoch, Rank, Side
 from mlbench.launch import host, runs
 from mlbench.launch.command import CommandWorker, Known, Program
 from mlbench.launch.other_python import OtherPython, find_python
@@ -42,6 +43,11 @@ class Launch:
     ranks: int | None = None  # None where there is no process group
     timeout: float = START_S
     program: Program | None = None  # a user's command, with its guard
+
+    def with_short_epoch(self, epoch: Epoch) -> "Launch":
+        assert self.program is not None, "only a command has epochs"
+        known = replace(self.program.known, length=math.inf)  # its own end says nothing of others'
+        return replace(self, program=replace(self.program, known=known, short_epoch=epoch))
 
 
 class Launcher:
@@ -90,7 +96,7 @@ class Launcher:
         side = None
         if select(config, "env.revision") is not None:
             commit = select(config, "env.commit") or self.revisions.commit_of(config)
-            side = self.revisions.side(commit, list(words_of(config)))
+            side = self.revisions.side(commit, list(words_of(config)), self._build(config))
         launch = Launch(
             select(config, "env.python"),
             variables(config),
@@ -152,11 +158,28 @@ class Launcher:
             self._pythons[key] = OtherPython(launch.python, own)
         return self._pythons[key], self._pythons[key].variables
 
-    def _program(self, launch: Launch, config: Config) -> Program:
+    def _build(self, config: Config) -> runs.GuardedBuild | None:
+        if (command := select(config, "env.build")) is None:
+            return None
+        other, own = self._environment(Launch(select(config, "env.python"), variables(config)))
+        python = other.program if other else sys.executable
+        # So that `python` in the command is the one whose torch will load the products.
+        own = own | {
+            "PATH": os.pathsep.join([os.path.dirname(python), own.get("PATH", os.defpath)])
+        }
+        network = select(config, "workload.network", False)
+        return runs.GuardedBuild(
+            command, tuple(own.items()), self._guard(config), network, self._space, self._wait
+        )
+
+    def _guard(self, config: Config) -> str:
         asked = select(config, "workload.guard", "auto"), select(config, "workload.network", False)
         if asked not in self._guards:
             self._guards[asked] = self._choose_guard(*asked)
-        guard, side = self._guards[asked], launch.side
+        return self._guards[asked]
+
+    def _program(self, launch: Launch, config: Config) -> Program:
+        guard, side = self._guard(config), launch.side
         other, own = self._environment(launch)
         python, path = other.program if other else None, own.get("PATH", os.defpath)
         words, cwd, files = filled_command(config), Path.cwd(), Path.cwd()

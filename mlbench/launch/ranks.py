@@ -247,16 +247,19 @@ def merged(replies: Sequence[Any]) -> Any:
             return _probe(replies)
         case Warmup():
             graphs, cpu_s = max(r.graphs for r in replies), sum(r.cpu_s for r in replies)
-            return Warmup(max((r.steps_ms for r in replies), key=sum), graphs, cpu_s)
+            slowest = max(replies, key=lambda reply: sum(reply.steps_ms))
+            high_water = max(r.high_water for r in replies)
+            return replace(slowest, graphs=graphs, cpu_s=cpu_s, high_water=high_water)
         case Periodic():
             return _periodic(replies)
-        case Facts(columns):
+        case Facts():
             warnings = list(dict.fromkeys(text for r in replies for text in r.warnings))
             graphs, backlog = max(r.graphs for r in replies), max(r.backlog for r in replies)
-            return Facts(columns, warnings, graphs, backlog)
+            return replace(replies[0], warnings=warnings, graphs=graphs, backlog=backlog)
         case Imports():
             files = {module: file for r in replies for module, file in r.files.items()}
-            return Imports(files, sorted({module for r in replies for module in r.just_written}))
+            just_written = sorted({module for r in replies for module in r.just_written})
+            return replace(replies[0], files=files, just_written=just_written)
         case DeviceMemory():
             return _device_memory(replies)
     return replies[0]
@@ -270,14 +273,21 @@ def _slice(slices: Sequence[Slice]) -> Slice:
     slowest = max(busy, key=lambda one: one.step_ms)
     # A wait for a core may be a wait for another rank, which is the group's own cost.
     waited = slowest.waited if len(slices) == 1 else None
-    return replace(slowest, waited=waited, cpu_s=sum(one.cpu_s for one in slices))
+    units = [unit for unit in slowest.counts if all(unit in one.counts for one in slices)]
+    return replace(
+        slowest,
+        waited=waited,
+        cpu_s=sum(one.cpu_s for one in slices),
+        counts={unit: sum(one.counts[unit] for one in slices) for unit in units},
+        high_water=max(one.high_water for one in slices),
+    )
 
 
 def _probe(probes: Sequence[Probe]) -> Probe:
     worst: dict[str, Any] = {
         name: max(getattr(probe, name) for probe in probes)
         for name in (
-            *("build_s", "first_step_ms", "helpers"),
+            *("build_s", "first_step_ms", "helpers", "peak_varies"),
             *("startup_peak_bytes", "peak_bytes", "growth_bytes", "overhead_bytes"),
         )
     }

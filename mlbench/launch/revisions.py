@@ -11,6 +11,7 @@ from pathlib import Path
 from mlbench.core.config import Config, flatten, select
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import Side
+from mlbench.launch import worktree
 from mlbench.launch.git import checkouts, common_folder, find_commit, git, listed, repository_root
 
 WORKTREE = "worktree"
@@ -18,6 +19,9 @@ _SUBMODULE, _LINK = "160000", "120000"
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\n")
 _POINTER_BYTES = 1024
 _NEVER_LINKED = (".git", "__pycache__")
+_LARGEST_COPY = 64 * 2**20  # bytes, of a new file of the worktree's
+
+Build = Callable[[Path, Path], None]  # takes the folder to run in, and the one that it may write to
 
 
 class Tree:
@@ -25,18 +29,61 @@ class Tree:
 
     Python files that git neither tracks nor ignores are new work, which the commit must not find.
     `is_named` picks those that it gets all the same, since they are what the user asked to run.
+    With `is_worktree` the copy has the files as they are, on top of the commit.
     """
 
     def __init__(
-        self, root: Path, commit: str, home: Path, is_named: Callable[[Path], bool]
+        self,
+        root: Path,
+        commit: str,
+        home: Path,
+        is_named: Callable[[Path], bool],
+        is_worktree: bool = False,
+        build: Build | None = None,
     ) -> None:
         self._root, self._home, self._is_named = root, home, is_named
         self.folder = home / "files" / root.relative_to(root.anchor)
         self.borrowed: list[str] = []  # Python files from the checkout, relative to the root
         self.notes: list[str] = []
+        self.built: list[str] = []
+        self._repositories: list[Path] = []
         self._write(root, commit)
+        if is_worktree:
+            self._apply_edits(commit)
         self._twin(Path.cwd()).mkdir(parents=True, exist_ok=True)
         self._link_surroundings()
+        if build:  # before the ignored files come, among which it would find its work done
+            before = self._written_times()
+            build(self._twin(Path.cwd()), home)
+            after = self._written_times()
+            self.built = [name for name, written in after.items() if before.get(name) != written]
+        for repository in self._repositories:
+            self._add_untracked(repository)
+
+    def _apply_edits(self, commit: str) -> None:
+        for name in worktree.changed_files(self._root, commit, None):
+            path, twin = self._root / name, self.folder / name
+            if twin.is_dir() and not twin.is_symlink():
+                shutil.rmtree(twin)
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                twin.unlink()
+            if not os.path.lexists(path) or not self._has_room_for(twin):
+                continue
+            twin.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir() and not path.is_symlink():  # a submodule
+                shutil.copytree(path, twin, symlinks=True, ignore=lambda *_: _NEVER_LINKED)
+            elif not path.is_symlink() and path.stat().st_size > _LARGEST_COPY:
+                twin.symlink_to(path)
+            else:
+                shutil.copy(path, twin, follow_symlinks=False)
+
+    def _written_times(self) -> dict[str, int]:
+        files = (Path(top, name) for top, _, names in os.walk(self.folder) for name in names)
+        return {
+            str(file.relative_to(self.folder)): file.lstat().st_mtime_ns
+            for file in files
+            if ".git" not in file.relative_to(self.folder).parts
+        }
 
     def _twin(self, path: Path) -> Path:
         return self._home / "files" / path.relative_to(path.anchor)
@@ -57,7 +104,7 @@ class Tree:
                 self._keep_link_inside(repository / name)
             else:
                 self._replace_lfs_pointer(repository, repository / name)
-        self._add_untracked(repository)
+        self._repositories.append(repository)
 
     def _write_submodule(self, path: Path, commit: str) -> None:
         name = path.relative_to(self._root)
@@ -138,12 +185,13 @@ class Revisions:
     def __init__(self, new_folder: Callable[[], Path]) -> None:
         self._new_folder = new_folder
         self._commits: dict[str, str | None] = {WORKTREE: None}
+        self._files: str | None = None
         self._trees: dict[tuple[object, ...], Tree] = {}
-        self._sides: dict[tuple[str | None, ...], Side] = {}
+        self._sides: dict[tuple[object, ...], Side] = {}
 
     def forget(self) -> None:
         """For a new sweep, since branches and the checkout's untracked files may have changed."""
-        self._commits = {WORKTREE: None}
+        self._commits, self._files = {WORKTREE: None}, None
         self._trees.clear()
         self._sides.clear()
 
@@ -155,41 +203,48 @@ class Revisions:
         return self._commits[revision]
 
     def pinned(self, config: Config) -> Config:
-        """The config with `env.commit`, if it has a revision."""
+        """The config with `env.commit`, if it has a revision, and for the worktree `env.files`."""
         if select(config, "env.revision") is None:
             return config
         config = copy.deepcopy(config)
         config["env"]["commit"] = self.commit_of(config)
+        if config["env"]["commit"] is None:
+            config["env"]["files"] = self._worktree_digest()
         return config
 
-    def side(self, commit: str | None, words: Sequence[str]) -> Side:
+    def _worktree_digest(self) -> str:
+        self._files = self._files or worktree.digest(repository_root())
+        return self._files
+
+    def side(self, commit: str | None, words: Sequence[str], build: Build | None = None) -> Side:
         """Where workers run at that commit, or for None at the files as they are."""
-        key = (commit, *words)
+        key = (commit, build, *words)
         if key not in self._sides:
-            self._sides[key] = self._new_side(commit, words)
+            self._sides[key] = self._new_side(commit, words, build)
         return self._sides[key]
 
-    def _new_side(self, commit: str | None, words: Sequence[str]) -> Side:
+    def _new_side(self, commit: str | None, words: Sequence[str], build: Build | None) -> Side:
         root = repository_root()
         folders = list(map(str, checkouts(root)))
-        if commit is None:
+        if commit is None and build is None:
             return Side(str(root), str(root), folders)
-        tree = self._tree(root, commit, words)
-        return Side(str(root), str(tree.folder), folders, commit, tree.borrowed, tree.notes)
-
-    def _tree(self, root: Path, commit: str, words: Sequence[str]) -> Tree:
+        head, name = commit or _commit_of("HEAD"), commit or self._worktree_digest()
         named = [file for file in untracked_code(root) if is_named(file, words)]
-        key = (commit, *named)
+        key = (commit, build, *named)
         if key not in self._trees:
             try:
-                home = self._new_folder()
-                self._trees[key] = Tree(root, commit, home, lambda file: is_named(file, words))
+                self._trees[key] = Tree(
+                    root, head, self._new_folder(), lambda f: is_named(f, words), not commit, build
+                )
             except OSError as error:
                 raise UserError(
-                    f"Commit {commit[:12]} cannot be copied: {error}. If the disk is full, set "
+                    f"Commit {head[:12]} cannot be copied: {error}. If the disk is full, set "
                     "TMPDIR to a folder with more room."
                 ) from None
-        return self._trees[key]
+        tree = self._trees[key]
+        return Side(
+            str(root), str(tree.folder), folders, name, tree.borrowed, tree.notes, head, tree.built
+        )
 
 
 def _give_history(folder: Path, repository: Path, commit: str, index: Path) -> None:
@@ -208,9 +263,9 @@ def _give_history(folder: Path, repository: Path, commit: str, index: Path) -> N
 
 def checkout_changes(side: Side) -> tuple[dict[str, str], dict[str, str]]:
     """What turns an overlay of the checkout into the commit: files to copy, and texts to write."""
-    root, commit = Path(side.root), str(side.commit)
+    root, commit = Path(side.root), str(side.head)
     names = listed(root, "diff-index", "--name-only", "--no-renames", commit)
-    names += [str(file.relative_to(root)) for file in untracked_code(root)]
+    names += [str(file.relative_to(root)) for file in untracked_code(root)] + side.built
     copied = {f"{root}/{name}": f"{side.folder}/{name}" for name in names}
     own = git(root, "rev-parse", "--absolute-git-dir")
     return copied | {f"{own}/index": f"{side.folder}/.git/index"}, {f"{own}/HEAD": f"{commit}\n"}
@@ -220,9 +275,15 @@ def _commit_of(revision: str) -> str:
     root = repository_root()
     if commit := find_commit(root, revision):
         return commit
+    fix = "A remote's branch needs git fetch, and a name like origin/main."
+    if (common_folder(root) / "shallow").exists():
+        fix = (
+            "This clone is shallow. For a branch, run git fetch --depth=1 origin main:main. For "
+            "an earlier commit, run git fetch --unshallow."
+        )
     raise UserError(
         f"env.revision={revision} names no single commit in {root}. Give a branch, a tag, a "
-        f"commit or {WORKTREE}. A remote's branch needs git fetch, and a name like origin/main."
+        f"commit or {WORKTREE}. {fix}"
     )
 
 

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -29,6 +29,7 @@ from mlbench.launch.keeper import Job
 _PYTHON = re.compile(r"python3?")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _FORMS = "Give the command as you would type it, as in: -- python train.py --epochs 100"
+_LAST_LINES = 5
 _HAS_TORCH = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
 # Python imports this as it starts. Any Python can run it, and it leaves the import path as it was.
 _SITECUSTOMIZE = """\
@@ -113,6 +114,37 @@ def why_unavailable(guard: str, space: scratch.Scratch, network: bool) -> str | 
     said = log.read_text(errors="replace").strip().rpartition("\n")[2]
     scratch.remove(layers)
     return (said or f"exit code {code}") if code else None
+
+
+@dataclasses.dataclass(frozen=True)
+class GuardedBuild:
+    """`env.build`. Its writes are real only in the revision's copy."""
+
+    command: str
+    variables: tuple[tuple[str, str], ...]
+    guard: str
+    network: bool
+    space: scratch.Scratch
+    while_waiting: Callable[[], None]
+
+    def __call__(self, cwd: Path, home: Path) -> None:
+        layers, temporary = self.space.new_folder(), tempfile.mkdtemp(dir=home)
+        log = layers / "log.txt"
+        own = dict(self.variables) | {"PWD": str(cwd), "TMPDIR": temporary}
+        argv = ["/bin/sh", "-c", self.command]
+        job = Job(argv, str(cwd), [own], self.guard, self.network, str(layers), str(home), str(log))
+        with start_keeper(job, self.space.lifeline) as keeper:
+            while keeper.poll() is None:
+                self.while_waiting()
+                time.sleep(0.05)
+        said = log.read_text(errors="replace").strip().splitlines()[-_LAST_LINES:]
+        scratch.remove(layers)
+        if keeper.returncode:
+            raise UserError(
+                f"env.build={self.command} exited with code {keeper.returncode}. It runs in a copy "
+                "of each revision that has no ignored files, and it may write only there. Its "
+                f"last lines were: {' / '.join(said) or 'none'}"
+            )
 
 
 class Run:

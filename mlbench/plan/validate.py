@@ -108,6 +108,12 @@ def _validate_revision(config: Any) -> None:
     revision = select(config, "env.revision")
     if revision is None and select(config, "env.commit") is not None:
         raise UserError("env.commit is filled in by mlbench. Choose one with env.revision.")
+    build = select(config, "env.build")
+    if build is not None and (revision is None or not isinstance(build, str)):
+        raise UserError(
+            "env.build is one shell command, which runs in the copy of each env.revision. Give "
+            "both, as in env.revision=main,worktree env.build=make."
+        )
     if revision is not None and not (isinstance(revision, str) and revision.isprintable()):
         raise UserError(
             f"env.revision is {show(revision)}. Give a branch, a tag, a commit or worktree as "

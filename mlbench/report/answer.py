@@ -20,7 +20,7 @@ from mlbench.report.text import (
     titles,
     with_total,
 )
-from mlbench.results import deciding, rows, stats
+from mlbench.results import deciding, rows, stats, work
 from mlbench.results.metrics import phase_column, rate_column
 from mlbench.results.rows import MeasuredResult, Result, only_measured
 from mlbench.results.steps import phase_times
@@ -97,6 +97,8 @@ def _speed(measured: Sequence[MeasuredResult], names: Titles) -> Iterator[str]:
     if not with_verdict:
         if len(measured) == 1:
             yield _single_point(measured[0], names)
+        elif any(work.why_unlike(result.record) for result in measured):
+            yield "The steps are not the same work, so there is no verdict."
         elif measured:
             yield "No two points were compared, so there is no verdict."
         return

@@ -1,16 +1,25 @@
 """Whether a sweep keeps within limits on time and memory. What is unknown never passes."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from mlbench.core.config import select
 from mlbench.core.device_kinds import MIB
+from mlbench.core.errors import UserError
+from mlbench.launch import git, worktree
 from mlbench.report import text
 from mlbench.report.answer import TOO_NOISY
 from mlbench.report.text import INTERVAL, by_sweep, titles
+from mlbench.results import work
 from mlbench.results.deciding import overrides_to_decide
 from mlbench.results.rows import MeasuredResult, Result
+from mlbench.results.stats import Estimate
 
 PASSED, FAILED, UNDECIDED = 0, 1, 3
+# The warnings after which a figure may read lower than it is.
+_DOUBTS = ("unsettled", "recompiled", "undrained", "periodic", "unseen")
+_DOUBTS_OF_SIDES = ("revision_unused", "shared_module", "shared_build")
 _WORDS = {FAILED: "failed", UNDECIDED: "undecided", PASSED: "passed"}  # the gravest first
 
 
@@ -39,6 +48,7 @@ def _sweep(results: Sequence[Result], limits: Limits) -> Iterator[tuple[int, str
         yield UNDECIDED, "it holds predictions. The gate needs measured points: run it as a sweep."
         return
     compared = False
+    by_id = {result.record.id: result for result in results}
     for result, title in titles(results).items():
         if result.record.status == "skipped":
             continue
@@ -46,9 +56,15 @@ def _sweep(results: Sequence[Result], limits: Limits) -> Iterator[tuple[int, str
             yield UNDECIDED, f"{title}: {result.outcome}: {result.values['reason']}"
         elif result.record.baseline:
             compared = True
+            if stale := _why_stale(result):
+                yield UNDECIDED, f"{title}: {stale}. Measure it again with the same command."
+                continue
+            doubt = _doubt(result, by_id.get(result.record.baseline.id))
             for limit, judge in ((limits.ratio, _time), (limits.memory_ratio, _memory)):
                 if limit is not None:
                     code, why = judge(result, limit)
+                    if code == PASSED and doubt:
+                        code, why = UNDECIDED, f"{why}, but that cannot be vouched for. {doubt}"
                     yield code, f"{title}: {why}"
     if not compared:
         yield (
@@ -57,20 +73,61 @@ def _sweep(results: Sequence[Result], limits: Limits) -> Iterator[tuple[int, str
         )
 
 
+def _why_stale(result: MeasuredResult) -> str | None:
+    """Only the repository in which it was measured can tell."""
+    record, manifest = result.record, result.manifest
+    assert record.baseline is not None
+    own, theirs = select(record.config, "env", {}), record.baseline
+    sides = [
+        (own.get("revision"), own.get("commit"), own.get("files")),
+        (theirs.labels.get("env.revision"), theirs.commit, theirs.files),
+    ]
+    if manifest is None or not any(revision for revision, _, _ in sides):
+        return None
+    try:
+        root = Path(git.git(Path(manifest.cwd), "rev-parse", "--show-toplevel"))
+    except UserError:
+        return None
+    for revision, commit, files in sides:
+        if files and not worktree.has_same_tracked_files(root, files):
+            return "your files have changed since it was measured"
+        if revision and commit and (git.find_commit(root, revision) or commit) != commit:
+            return f"{revision} has moved since it was measured"
+    return None
+
+
+def _doubt(result: MeasuredResult, baseline: Result | None) -> str | None:
+    record = result.record
+    warnings = [*record.warnings, *(baseline.record.warnings if baseline else [])]
+    if doubts := [one.text for one in warnings if one.kind in _DOUBTS + _DOUBTS_OF_SIDES]:
+        return doubts[0]
+    if record.paired_timing and record.paired_timing.unseen:
+        return f"The end of the baseline's epoch was never seen: {record.paired_timing.unseen}"
+    return None
+
+
 def _time(result: MeasuredResult, limit: float) -> tuple[int, str]:
-    values = result.values
+    """By the mean, and for each sample where the steps differ in those."""
+    values, record = result.values, result.record
     if values.get("ratio") is None:
         return UNDECIDED, f"no ratio: {values['ratio_reason']}"
-    low, high = values["ratio_low"], values["ratio_high"]
-    ratio, interval = text.ratio(values["ratio"], low, high)
+    if unlike := work.why_unlike(record, with_inputs=True):
+        return UNDECIDED, unlike
+    name, prefix = ("ratio of the means", "mean_") if "mean_ratio" in values else ("ratio", "")
+    estimate = Estimate(*(values[f"{prefix}ratio{end}"] for end in ("", "_low", "_high")))
+    if (unit := work.shared_unit(record)) and text.does_other_work(result):
+        name += f" for equal {unit}"
+        estimate = estimate.times(record.baseline_counts[unit] / record.counts[unit])
+    _, low, high = estimate
+    ratio, interval = text.ratio(*estimate)
     if low is None or high is None:
-        return UNDECIDED, f"ratio {ratio} has no interval: {values['ratio_reason']}"
-    said = f"ratio {ratio} ({INTERVAL} {interval})"
+        return UNDECIDED, f"{name} {ratio} has no interval: {values['ratio_reason']}"
+    said = f"{name} {ratio} ({INTERVAL} {interval})"
     if low > limit:
         return FAILED, f"{said} is above {limit:g}"
     if high <= limit:
         return PASSED, f"{said} is within {limit:g}"
-    overrides = overrides_to_decide([result], limit)
+    overrides = overrides_to_decide([result], limit * values["ratio"] / estimate.value)
     cure = f"resuming with about {overrides} should decide" if overrides else TOO_NOISY
     return UNDECIDED, f"{said} straddles {limit:g}; {cure}"
 

@@ -223,13 +223,15 @@ def _other_columns(results: Sequence[Result]) -> Iterator[Column]:
     elsewhere = {*_constant_counts(results), *map(phase_column, _compared_phases(results))}
     if unit := throughput_unit(results):
         elsewhere.add(rate_column(unit))
-    latency = ["step_min_ms", "step_p95_ms", "step_max_ms"]
-    for name in dict.fromkeys([*chosen, *drift, *phases, *rates, *latency, "compile_s", *facts]):
+    whole = ["step_min_ms", "step_p95_ms", "step_max_ms", "epoch_s", "compile_s"]
+    for name in dict.fromkeys([*chosen, *drift, *phases, *rates, *whole, *facts]):
         if name not in elsewhere and any(r.values.get(name) is not None for r in measured):
             if any(name in main_stream_columns(result.record) for result in measured):
                 rank = Rank.MAIN
             elif any(name in ideals(result) for result in measured):
                 rank = Rank.LOSS
+            elif name == "epoch_s":
+                rank = Rank.CHOSEN
             elif name in chosen:
                 is_text = any(isinstance(r.values.get(name), str | list) for r in measured)
                 rank = Rank.CONTEXT if is_text else Rank.CHOSEN
@@ -304,7 +306,7 @@ def _reasons(result: Result) -> Iterator[str]:
     record = result.record
     chosen = record.config["rules"]["columns"]
     reasons = {"ratio": _why_unknown(result, "ratio"), "examine": record.reasons.get("examine")}
-    reasons |= {name: _why_unknown(result, name) for name in chosen}
+    reasons |= {name: _why_unknown(result, name) for name in ("verdict", *chosen)}
     if not reasons["ratio"]:
         reasons[EFFICIENCY] = _why_unknown(result, EFFICIENCY)
     if not record.other_task:

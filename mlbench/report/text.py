@@ -9,7 +9,7 @@ from mlbench.core import point
 from mlbench.core.config import show
 from mlbench.core.contract import ColumnStyle
 from mlbench.core.device_kinds import MIB
-from mlbench.results import stats
+from mlbench.results import stats, work
 from mlbench.results.columns import Row
 from mlbench.results.rows import MeasuredResult, Result, name_columns, only_measured
 
@@ -111,7 +111,8 @@ def throughput_unit(results: Sequence[Result]) -> str | None:
     if not counts:
         return None
     shared = [unit for unit in counts[0] if all(unit in own for own in counts)]
-    return shared[0] if any(len({own[unit] for own in counts}) > 1 for unit in shared) else None
+    sizes = [{unit: own[unit] for unit in shared} for own in counts]
+    return shared[0] if any(work.differ(sizes[0], own) for own in sizes) else None
 
 
 def baseline_ids(results: Sequence[Result]) -> set[str]:
@@ -121,7 +122,7 @@ def baseline_ids(results: Sequence[Result]) -> set[str]:
 def does_other_work(result: MeasuredResult) -> bool:
     """Whether its step handles more or less than its baseline's."""
     theirs = result.record.baseline_counts
-    return bool(theirs) and theirs != result.record.counts
+    return bool(theirs) and work.differ(theirs, result.record.counts)
 
 
 def has_telling_memory_ratio(result: MeasuredResult) -> bool:

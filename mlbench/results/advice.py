@@ -34,6 +34,7 @@ def advise(record: MeasuredRecord) -> list[Advice]:
         _settling,
         _unsteady,
         _helpers,
+        _unseen,
         _slow_calls,
         _sampling,
         _load,
@@ -126,6 +127,14 @@ def _helpers(record: MeasuredRecord, row: Row) -> Iterator[Advice]:
             f"The step has {record.timing.helpers} helpers, such as a loader's workers, and its "
             "turns were too short to use up what they had prefetched. If it waits for them, its "
             f"time reads low. Try measure.seconds={math.ceil(needed_s)} in a new folder.",
+        )
+
+
+def _unseen(record: MeasuredRecord, row: Row) -> Iterator[Advice]:
+    if reason := record.timing.unseen:
+        yield Advice(
+            "unseen",
+            f"The end of an epoch was never seen, so its time and memory are left out: {reason}",
         )
 
 

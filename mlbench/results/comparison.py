@@ -52,6 +52,10 @@ def ratio(own: Timing, baseline: Timing) -> Estimate | None:
     """The ratio of the mean steps, or of the median calls if latency was measured."""
     if is_latency(own) and is_latency(baseline) and not (own.every or baseline.every):
         return _latency_ratio(own, baseline)
+    return ratio_of_means(own, baseline)
+
+
+def ratio_of_means(own: Timing, baseline: Timing) -> Estimate | None:
     times = uneven.long_run_times(own), uneven.long_run_times(baseline)
     if not (uneven.needs_long_run(own) or uneven.needs_long_run(baseline)):
         return ratio_of(*times, own, baseline)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from mlbench.results import stats
+from mlbench.results import stats, work
 from mlbench.results.rows import MeasuredResult
 
 _MARGIN = 1.6  # a later look needs a wider interval, and the estimate will move
@@ -50,7 +50,7 @@ def _wanted_half_width(result: MeasuredResult, limit: float | None) -> float:
     if limit is not None:
         return max(abs(math.log(ratio / limit)), _FINEST)
     low, high = result.values["ratio_low"], result.values["ratio_high"]
-    if result.record.counts != result.record.baseline_counts and (
+    if work.differ(result.record.counts, result.record.baseline_counts) and (
         throughput := result.values.get("throughput_ratio")
     ):  # the open verdict is that of the time for each unit of work
         per_unit = stats.Estimate(ratio, low, high).times(1 / (throughput * ratio))

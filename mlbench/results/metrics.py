@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from mlbench.core.command import BACKWARDS, BATCHES, UPDATES
 from mlbench.core.config import Config, has_own_setup, rank_count, select
 from mlbench.core.device_kinds import MIB, kind_named
-from mlbench.results import comparison, scaling, stats, steadiness
+from mlbench.results import comparison, scaling, stats, steadiness, work
 from mlbench.results.schema import MeasuredRecord, Record, Timing
 from mlbench.results.steps import (
     flat,
@@ -49,7 +50,7 @@ def metrics(record: MeasuredRecord) -> dict[str, Any]:
     if "samples" in record.counts:
         for column, samples in rules["hours"].items():
             row[column] = samples / row[rate_column("samples")] / 3600
-    row |= stream_columns(record)
+    row |= stream_columns(record) | _loop(record, step_s)
     row |= _memory(record)
     row |= {"build_s": record.startup.build_s, "compile_s": record.startup.compile_s}
     row |= _known({name: select(record.config, k) for name, k in rules["config_columns"].items()})
@@ -80,6 +81,22 @@ def rate_column(unit: str) -> str:
 
 def _known(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _loop(record: MeasuredRecord, step_s: float) -> dict[str, Any]:
+    """What a script's step holds, and its epoch."""
+    timing, held = record.timing, work.holds(record.timing)
+    if not held:
+        return {}
+    updates = sum(count for name, count in held.items() if name.startswith(UPDATES))
+    row = {
+        "step_batches": held[BATCHES],
+        "step_backwards": held[BACKWARDS],
+        "step_updates": updates,
+    }
+    if timing.epoch_steps and not timing.unseen:
+        return row | {"epoch_s": timing.epoch_steps * step_s}
+    return row | _unknown(["epoch_s"], timing.unseen or "it trains from no loader with a length")
 
 
 def _times(record: MeasuredRecord) -> dict[str, Any]:
@@ -141,9 +158,10 @@ def _comparison(record: MeasuredRecord) -> dict[str, Any]:
         row["memory_ratio"] = record.memory.peak_bytes / baseline.peak_bytes
     else:
         row["memory_ratio_reason"] = "the baseline holds no tensor"
-    own, theirs = record.counts, baseline.counts
-    if unit := next((unit for unit in own if unit in theirs), None):
-        per_unit = ratio.times(theirs[unit] / own[unit])
+    if unlike := work.why_unlike(record):
+        row |= _unknown(["verdict"], unlike)
+    if unit := work.shared_unit(record):
+        per_unit = ratio.times(baseline.counts[unit] / record.counts[unit])
         row |= _ratio_columns("throughput_", per_unit.inverse(), stats.verdict(per_unit))
     return row
 
@@ -154,6 +172,8 @@ def _ratios(record: MeasuredRecord, other: Timing) -> tuple[dict[str, stats.Esti
     phases, others = phase_times(own), phase_times(other)
     names = [n for n in record.config["rules"]["compare_phases"] if n in phases and n in others]
     found = {"": comparison.ratio(own, other)}
+    if comparison.is_latency(own):
+        found["mean_"] = comparison.ratio_of_means(own, other)
     found |= {f"{n}_": comparison.ratio_of(phases[n], others[n], own, other) for n in names}
     ratios: dict[str, stats.Estimate] = _known(found)
     for whose, timing, partner in (("the step", own, other), ("the baseline", other, own)):

@@ -23,6 +23,7 @@ from mlbench.core.protocol import (
 
 FORMAT_VERSION = 3
 ANSWERS = ("ok", "skipped", "oom")  # the statuses that say something about the point itself
+EPOCH_END = "epoch_end"  # the periodic phase of what follows a pass over the training loader
 POWER_CAP = "power cap"  # the one cause in `GpuState.throttled` that is normal for a busy card
 
 Status = Literal["ok", FailedStatus]
@@ -105,6 +106,9 @@ class TimedSet(Struct, kw_only=True):
     backlog: int = 0  # items that its steps left waiting for their helpers
     gpu: GpuState | None = None
     swapped_bytes: int | None = None  # swap's growth in its rounds, on a GPU in the host's memory
+    # Both are sums over its timed steps: what all ranks handled, and a script's calls to torch.
+    counts: dict[str, float] = {}
+    holds: dict[str, float] = {}
 
 
 class Timing(Struct, kw_only=True):
@@ -117,12 +121,15 @@ class Timing(Struct, kw_only=True):
     helpers: int = 0  # child processes, or else Python threads, that work beside the step
     draining_budget_s: float | None = None  # what would use up their head start, if this did not
     additions: int = 0  # how often a larger budget has added sets
+    epoch_steps: float | None = None  # in a whole pass over a script's training loader
+    unseen: str | None = None  # why the end of an epoch was never timed
 
 
 class Baseline(Struct, kw_only=True):
     id: str
     labels: dict[str, Any]
     commit: str | None = None  # what its env.revision stood for
+    files: str | None = None  # or, for the worktree, their digest
     versions: dict[str, str | None] = {}  # these two are as in its own Environment
     packages: dict[str, str] = {}
     reason: str | None = None  # why it has no timing

@@ -61,6 +61,11 @@ def require_device(kind: str, index: int, machine: Machine) -> None:
         raise UserError(f"No {kind} device is available{build}. Use device=cpu or device=auto.")
     if index >= count:
         raise UserError(f"device.index={index}, but there is {count} {kind} device. Count from 0.")
+    if (card := machine.card(kind, index)) and "kernels" in card.lacks:
+        raise UserError(
+            f"torch {machine.versions['torch']} has no kernels for the {card.name}. Install a "
+            "build that supports this card, such as cu126 for a V100, or use device=cpu."
+        )
 
 
 def too_few_devices(point: Point, machine: Machine) -> Failure | None:

@@ -15,7 +15,7 @@ from mlbench.engine.schedule import Scheduler
 from mlbench.engine.starting import SourceWatch, Starter
 from mlbench.launch.host import describe_environment
 from mlbench.launch.launcher import Launcher
-from mlbench.results import advice, comparison, schema, stats
+from mlbench.results import advice, comparison, schema, stats, work
 from mlbench.results.folder import Folder
 from mlbench.results.schema import (
     POWER_CAP,
@@ -198,6 +198,9 @@ def make_record(measurement: Measurement, sweep: SweepInfo, environment: Environ
     record.warnings += revisions.warnings(measurement)
     if measurement.earlier:
         _add_earlier_sets(record, measurement, measurement.earlier)
+    record.counts = work.counts(record.timing)
+    if record.baseline and record.baseline.timing:
+        record.baseline.counts = work.counts(record.baseline.timing)
     try:
         record.warnings += advice.advise(record)
     except Exception as error:  # a bug in a warning must not cost the timings
@@ -210,12 +213,12 @@ def _baseline(measurement: Measurement) -> Baseline | None:
     point, measured = measurement.point.baseline, measurement.baseline
     if point is None:
         return None
-    entry = Baseline(id=point.id, labels=point.labels, commit=select(point.config, "env.commit"))
+    commit, files = revisions.identity(point.config)
+    entry = Baseline(id=point.id, labels=point.labels, commit=commit, files=files)
     if measured and measured.failure:
         entry.reason = f"{measured.failure.status}: {measured.failure.reason}"
     elif measured:
-        entry.counts = measured.counts
-        entry.peak_bytes = measured.probed.probe.peak_bytes
+        entry.peak_bytes = measured.peak_bytes
         entry.untracked_bytes = measured.untracked_bytes
         entry.timing = measurement.baseline_timing
     return entry
@@ -228,7 +231,6 @@ def _measured(measurement: Measurement, shared: dict[str, Any]) -> MeasuredRecor
     return MeasuredRecord(
         status="ok",
         warnings=[Advice("workload", text) for text in warnings],
-        counts=measurement.counts,
         facts=measurement.facts.values,
         drift=measurement.drift.values,
         reasons=measurement.facts.reasons | measurement.drift.reasons,
@@ -238,7 +240,7 @@ def _measured(measurement: Measurement, shared: dict[str, Any]) -> MeasuredRecor
         flops=measurement.flops,
         profile=findings.profile,
         memory=schema.Memory(
-            peak_bytes=probe.peak_bytes,
+            peak_bytes=measurement.peak_bytes,
             startup_peak_bytes=probe.startup_peak_bytes,
             growth_bytes=probe.growth_bytes,
             method=probe.memory_method,
@@ -267,6 +269,9 @@ def _add_earlier_sets(
     record.timing = measurement.with_earlier(record.timing)
     if record.baseline and record.baseline.timing:
         record.baseline.timing = measurement.baseline_with_earlier(record.baseline.timing)
+        earlier_peak = earlier.baseline.peak_bytes if earlier.baseline else None
+        record.baseline.peak_bytes = max(record.baseline.peak_bytes or 0, earlier_peak or 0)
+    record.memory.peak_bytes = max(record.memory.peak_bytes, earlier.memory.peak_bytes)
     before, now = asdict(earlier.time_spent or schema.TimeSpent()), asdict(measurement.time_spent)
     record.time_spent = schema.TimeSpent(**{name: before[name] + now[name] for name in now})
 

@@ -12,7 +12,7 @@ from mlbench.core.protocol import SourceFile
 from mlbench.engine.capacity import asked_cap
 from mlbench.results.folder import Folder
 from mlbench.results.schema import ANSWERS, Baseline, Environment, MeasuredRecord, Record
-from mlbench.run.revisions import is_of_a_commit, refuse_moved_revisions
+from mlbench.run.revisions import are_unchanged, is_of_a_commit
 
 Saved = Mapping[str, Record]  # by id
 
@@ -55,7 +55,7 @@ def describes(record: Record, point: Point) -> bool:
     """Whether the record's outcome holds for the point, with or without its ratio."""
     if record.status not in ANSWERS:
         return False
-    if record.source != point.code.digest:
+    if record.source != point.code.digest or not are_unchanged(record, point):
         return False
     commit, earlier_commit = hub_commit(point.config), hub_commit(record.config)
     if commit and earlier_commit and commit != earlier_commit:
@@ -68,7 +68,9 @@ def describes(record: Record, point: Point) -> bool:
         return True
     if point.measure["profile"] and record.profile is None:
         return False
-    if (limit := asked_cap(point)) and record.memory.startup_peak_bytes > limit:
+    if (limit := asked_cap(point)) and max(
+        record.memory.startup_peak_bytes, record.memory.peak_bytes
+    ) > limit:
         return False
     planned = point.baseline.id if point.baseline else None
     return planned == (record.baseline.id if record.baseline else None)
@@ -76,7 +78,6 @@ def describes(record: Record, point: Point) -> bool:
 
 def refuse_changed_code(saved: Saved, points: Sequence[Point]) -> None:
     """Refuse to add to rows that another version of the user's code gave."""
-    refuse_moved_revisions(saved, _with_baselines(points))
     digest_of = cache(_digest)
     for record, point in _answers_of_same_class(saved, points):
         changed = []
@@ -118,8 +119,8 @@ def notes(saved: Saved, points: Sequence[Point]) -> Iterator[str]:
         )
     if replaced := sum(r.status == "ok" and not describes(r, point) for point, r in pairs):
         yield (
-            f"{replaced} points are measured again, because they had another baseline, memory "
-            "cap or model commit, or no profile, or their class was defined anew. "
+            f"{replaced} points are measured again, because they had other files or another "
+            "baseline, memory cap or commit, or no profile, or their class was defined anew. "
             "Each earlier record is kept as result.replaced-*."
         )
 
@@ -170,12 +171,15 @@ def _with_baselines(points: Sequence[Point]) -> list[Point]:
 
 
 def _answers_of_same_class(saved: Saved, points: Sequence[Point]) -> Iterator[tuple[Record, Point]]:
-    """Each saved answer whose class is planned again, with a point of that class."""
+    """Each saved answer whose class is planned again, with a point of that class.
+
+    That of a revision is left out: it is measured again if its files have changed.
+    """
     by_target = {point.target: point for point in _with_baselines(points)}
     for record in saved.values():
         point = by_target.get(str(record.config["workload"].get("_target_")))
         is_answer = record.status in ANSWERS and not (record.oom and record.oom.retry)
-        if point and is_answer:
+        if point and is_answer and select(record.config, "env.revision") is None:
             yield record, point
 
 

@@ -2,24 +2,24 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from mlbench.core.config import select
+from mlbench.core.config import Config, select
 from mlbench.core.errors import UserError
 from mlbench.core.point import Code, Point
 from mlbench.core.protocol import Side, SourceFile
 from mlbench.engine.measurement import Measurement
-from mlbench.launch import git
+from mlbench.launch import git, worktree
 from mlbench.launch.revisions import WORKTREE
-from mlbench.results.schema import ANSWERS, Advice, Record
+from mlbench.results.schema import Advice, Record
 
 _OF_A_COMMIT = re.compile(r"[0-9a-f]{40,64}:")
 
 
 def side_notes(side: Side, code: Code, target: str) -> list[str]:
     """For the heading. It refuses a class that would bring the checkout's code to a commit."""
-    if side.commit is None:
+    if side.commit is None or side.commit != side.head:
         head = git.find_commit(Path(side.root), "HEAD")
         return [
             f"the files as they are, on commit {head[:12]}" if head else "the files as they are"
@@ -44,19 +44,18 @@ def is_of_a_commit(file: SourceFile) -> bool:
     return bool(_OF_A_COMMIT.match(file.path))
 
 
-def refuse_moved_revisions(saved: Mapping[str, Record], points: Sequence[Point]) -> None:
-    now = {select(p.config, "env.revision"): select(p.config, "env.commit") for p in points}
-    for record in saved.values():
-        sides = [(select(record.config, "env.revision"), select(record.config, "env.commit"))]
-        if record.baseline:
-            sides.append((record.baseline.labels.get("env.revision"), record.baseline.commit))
-        for revision, commit in sides:
-            if record.status in ANSWERS and commit and now.get(revision, commit) != commit:
-                raise UserError(
-                    f"{revision} was commit {commit[:12]} when this folder's points were measured "
-                    f"and is now {now[revision][:12]}, so old and new rows would not be "
-                    "comparable. Use a new folder."
-                )
+def identity(config: Config) -> tuple[str | None, str | None]:
+    """What its revision stood for: a commit, or the digest of the worktree's files."""
+    return select(config, "env.commit"), select(config, "env.files")
+
+
+def are_unchanged(record: Record, point: Point) -> bool:
+    """Whether its revision and its baseline's still stand for what they did."""
+    if record.baseline and point.baseline:
+        before = record.baseline.commit, record.baseline.files
+        if before != identity(point.baseline.config):
+            return False
+    return identity(record.config) == identity(point.config)
 
 
 def warnings(measurement: Measurement) -> Iterator[Advice]:
@@ -70,6 +69,8 @@ def warnings(measurement: Measurement) -> Iterator[Advice]:
             f"It imported no file of commit {commit[:12]}, so it ran the same code as it would at "
             "any revision. Check that the code is committed, and imported from this repository.",
         )
+    if baseline and (said := _shared_build(measurement, baseline)):
+        yield Advice("shared_build", said)
     if baseline and select(point.config, "env.revision") is None:
         theirs = baseline.point.code.imports | baseline.imports
         if shared := shared_modules(point.target, imports, baseline.point.target, theirs):
@@ -79,6 +80,25 @@ def warnings(measurement: Measurement) -> Iterator[Advice]:
                 f"imported {', '.join(shared[:3])}, so a difference there is not measured. To "
                 f"compare two versions of a repository, use env.revision=main,{WORKTREE}.",
             )
+
+
+def _shared_build(own: Measurement, baseline: Measurement) -> str | None:
+    """Says so if both sides ran one build product, whose sources may be what has changed."""
+    loaded = own.loaded & baseline.loaded
+    if not loaded or select(own.point.config, "env.build"):
+        return None
+    root = git.repository_root()
+    if not (products := worktree.ignored(root, sorted(loaded))):
+        return None
+    commits = (select(one.point.config, "env.commit") for one in (baseline, own))
+    read = own.loaded | own.opened | baseline.loaded | baseline.opened
+    if not (unread := sorted(worktree.changed_files(root, *commits) - read)):
+        return None
+    return (
+        f"Both sides loaded the same {products[0]}, which git ignores, and neither read "
+        f"{', '.join(unread[:3])}, which changed. If one is built from the other, that change is "
+        "not measured. Give the command that builds it, as in env.build=make."
+    )
 
 
 def shared_modules(

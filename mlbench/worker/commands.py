@@ -103,9 +103,9 @@ class Responder:
         torch_private.compile_without_a_pool()  # the probe has filled the cache
         self._instance = Instance(setup, build_workload(setup), self._heartbeat)
 
-    def _run_probe(self, seconds: float, most_warmup: int | None) -> protocol.Probe:
+    def _run_probe(self, **asked: Any) -> protocol.Probe:
         setup = self._setup_for(protocol.RunProbe)
-        self._instance, probe = run_probe(setup, self._heartbeat, seconds, most_warmup)
+        self._instance, probe = run_probe(setup, self._heartbeat, protocol.RunProbe(**asked))
         return probe
 
     def _setup_for(self, kind: type) -> Setup:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -96,6 +97,12 @@ class Cuda(Device):
     def peak_so_far(self) -> int:
         return torch.cuda.max_memory_allocated(self.torch_device)
 
+    def reset_high_water(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+
+    def high_water(self) -> int:
+        return self.peak_so_far()
+
     def _unbooked_graph_bytes(self) -> int:
         """A replayed graph works in a private pool, which the allocator takes to be free."""
         if torch.cuda.get_allocator_backend() != "native":  # no other has a snapshot
@@ -118,4 +125,12 @@ class Cuda(Device):
 
 
 def _lacks(gpu: Any) -> list[str]:
-    return ["bf16", "tf32"] if gpu.major < _AMPERE else []
+    lacks = ["bf16", "tf32"] if gpu.major < _AMPERE else []
+    built_for = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code runs on its own generation, and PTX on any later card too. ROCm lists neither.
+    runs = any(
+        (int(major), int(minor)) <= (gpu.major, gpu.minor)
+        and (form == "compute" or int(major) == gpu.major)
+        for form, major, minor in built_for
+    )
+    return lacks if runs or not built_for else [*lacks, "kernels"]

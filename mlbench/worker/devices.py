@@ -2,13 +2,14 @@
 
 import gc
 import importlib.metadata
+import math
 import pkgutil
 import platform
 import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, ClassVar, TypeVar
@@ -19,13 +20,14 @@ from torch.profiler import ProfilerActivity
 from mlbench import __version__
 from mlbench.core.device_kinds import KINDS, kind_named
 from mlbench.core.protocol import Card, DeviceMemory, Machine
-from mlbench.worker import torch_private
+from mlbench.worker import processes, torch_private
 from mlbench.worker.gloo_frees import frees_on_this_thread
 from mlbench.worker.torch_private import has_real_storage, is_fake, record_operators
 
 T = TypeVar("T")
 
 _EVENT_BYTES = 1024  # that the profiler takes to record one allocation
+_FLUSH_S = 0.5
 
 
 @dataclass
@@ -90,6 +92,18 @@ class Device(ABC):
         """The most that tensors have held, where the device counts that with no watch."""
         return 0
 
+    def flush_watch(self) -> None:
+        """Called now and then in a long watch, for a device that keeps a list of events."""
+        return
+
+    @abstractmethod
+    def reset_high_water(self) -> None:
+        """It must be cheap, and so must `high_water`: they surround every slice."""
+
+    @abstractmethod
+    def high_water(self) -> int:
+        """The most bytes since the reset: in a GPU's tensors, or on a CPU in the whole process."""
+
     @abstractmethod
     def limit(self, size: int) -> None:
         """Cap the allocator's pool at `size` bytes."""
@@ -107,8 +121,9 @@ class Cpu(Device):
 
     def __init__(self, index: int = 0) -> None:
         super().__init__(torch.device("cpu"))
-        self._allocated = 0
-        self._unseen = 0
+        self._allocated = self._peak = self._unseen = 0
+        self._recording = ExitStack()
+        self._flush_at = math.inf
 
     @staticmethod
     def count() -> int:
@@ -123,23 +138,42 @@ class Cpu(Device):
     @contextmanager
     def watch_memory(self) -> Iterator[Usage]:
         """Watches must follow one another from before the build: what is freed between is lost."""
-        usage = Usage()
-        with allocations() as changes:
-            record_operators(False)  # memory events alone are cheap
-            try:
-                with frees_on_this_thread():
-                    yield usage
-                gc.collect()
-            finally:
-                record_operators(True)
-        self.watching_bytes = max(self.watching_bytes, _EVENT_BYTES * len(changes))
-        peak = max(accumulate(changes, initial=self._allocated))
-        self._allocated += sum(changes)
+        usage, self._peak = Usage(), self._allocated
+        with self._recording:
+            self._recording.enter_context(self._record())
+            yield usage
+            gc.collect()
         # Tensors over a mapped file or a NumPy array never pass through the allocator.
         unseen = max(0, _reachable_bytes() - self._allocated)
-        usage.peak = peak + max(unseen, self._unseen)
+        usage.peak = self._peak + max(unseen, self._unseen)
         usage.live = self._allocated + unseen
         self._unseen = unseen
+
+    @contextmanager
+    def _record(self) -> Iterator[None]:
+        with allocations() as changes:
+            record_operators(False)  # memory events alone are cheap
+            self._flush_at = time.monotonic() + _FLUSH_S
+            try:
+                with frees_on_this_thread():
+                    yield
+            finally:
+                self._flush_at = math.inf
+                record_operators(True)
+        self.watching_bytes = max(self.watching_bytes, _EVENT_BYTES * len(changes))
+        self._peak = max(self._peak, *accumulate(changes, initial=self._allocated))
+        self._allocated += sum(changes)
+
+    def flush_watch(self) -> None:
+        if time.monotonic() > self._flush_at:
+            self._recording.close()
+            self._recording.enter_context(self._record())
+
+    def reset_high_water(self) -> None:
+        processes.reset_high_water()
+
+    def high_water(self) -> int:
+        return processes.high_water()
 
     def limit(self, size: int) -> None:
         """Nothing to do: the parent watches the host's memory from outside the worker."""

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import importlib
 import os
+import re
 import sys
 import sysconfig
 import time
@@ -14,7 +15,7 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlbench
 from mlbench.core.protocol import Imports, SourceFile
@@ -25,6 +26,7 @@ _STANDARD_LIBRARY = tuple(
     folder + os.sep for folder in (sysconfig.get_path("stdlib"), os.path.dirname(os.__file__))
 )
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+_MOST_OPENED = 20_000  # a dataset may open millions
 _MAIN = ("__main__", "__mp_main__")
 # Importing one of these starts CUDA, after which a process can no longer fork workers.
 _START_CUDA = ("fla",)
@@ -46,6 +48,13 @@ class ImportLog:
         self._folder, self._ignored = folder, (ignored,) if ignored else ()
         self._is_own: dict[str, bool] = {}
         self._hashed: dict[str, _Hashed | None] = {}
+        self._opened: set[object] = set()
+        if sides.current:
+            sys.addaudithook(self._note_open)
+
+    def _note_open(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and len(self._opened) < _MOST_OPENED:
+            self._opened.add(arguments[0])
 
     def read(self, target: str) -> Imports:
         """The files imported so far. The package of `target` counts even if it is installed."""
@@ -66,6 +75,10 @@ class ImportLog:
                 imports.files[name] = hashed.source
                 if hashed.just_written:
                     imports.just_written.append(name)
+        if sides.current:
+            modules = map(sides.file_of, list(sys.modules.values()))
+            imports.loaded = sides.current.names_of([*modules, *_libraries()])
+            imports.opened = sides.current.names_of(list(self._opened))
         return imports
 
     def _is_users(self, file: str) -> bool:
@@ -89,6 +102,14 @@ class ImportLog:
         written_ns = max(status.st_mtime_ns, status.st_ctime_ns)
         name = sides.current.recorded_name(path) if sides.current else None
         return _Hashed(SourceFile(name or str(shown), digest), written_ns > self._started_ns)
+
+
+def _libraries() -> set[str]:
+    """The native code in this process, which ctypes or torch.ops may have loaded."""
+    with contextlib.suppress(OSError):
+        maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+        return set(re.findall(r"^\S+ r-xp [^/\n]*(/.*)$", maps, re.MULTILINE))
+    return set()
 
 
 def file_digest(path: Path) -> str:

@@ -20,6 +20,7 @@ from mlbench.core.protocol import (
     Operator,
     Periodic,
     Probe,
+    RunProbe,
     Slice,
     Warmup,
 )
@@ -29,7 +30,7 @@ from mlbench.worker.drift import numbers_in
 from mlbench.worker.flops import flops_of_steps
 from mlbench.worker.hooks import Hooks
 from mlbench.worker.precision import ProductWatch, enforce
-from mlbench.worker.processes import BacklogWatch, HelperWatch, core_waits_s
+from mlbench.worker.processes import BacklogWatch, HelperWatch, core_waits_s, release_free_memory
 from mlbench.worker.ranks import collectives_so_far
 from mlbench.worker.setup import Setup, build_workload, seed, tf32_in_use
 from mlbench.worker.timing import Steps, Timer, run_steps, trace
@@ -38,7 +39,8 @@ from mlbench.worker.weights import count_weights
 
 WARMUP_STEPS = 32  # enough to see the end of a slow start of 20
 LONG_STEP_S = 0.25  # a longer step is not warmed up: its first set shows whether it had settled
-COMPILED_WARMUP_STEPS = 2  # CUDA graphs are recorded on the second step, and replayed on the third
+STARTUP_STEPS = 3  # DDP rebuilds its buckets in the second. CUDA graphs first replay in the third
+_EVEN_PEAKS = 1.005
 LEAST_GROWTH_BYTES = 4096
 _MODULE_BYTES = 128 * 2**10  # of host memory, for each module that is imported
 _COMPILER_BYTES = 2**30
@@ -85,23 +87,32 @@ class Instance:
 
     def time_one_step(self) -> Steps[Slice]:
         timed = yield from self.timer.time(1, split=False)
+        self._setup.device.flush_watch()
         self._heartbeat()
         return timed
 
     def warm_up(self, steps: int, watch_backlog: bool) -> Steps[Warmup]:
         steps_ms = []
-        for _ in range(steps):
+        for index in range(steps):
+            if index == steps - 1:
+                release_free_memory()
+                self._setup.device.reset_high_water()
             steps_ms.append((yield from self.time_one_step()).step_ms)
         self._backlog = BacklogWatch() if watch_backlog else None
-        return Warmup(steps_ms, compiled_graphs(), time.process_time())
+        high_water = self._setup.device.high_water() if steps else 0
+        graphs, steps_run = compiled_graphs(), self.timer.steps_run
+        return Warmup(steps_ms, graphs, time.process_time(), steps_run, high_water)
 
     def time_slice(self, steps: int, lead_in: int) -> Steps[Slice]:
+        self._setup.device.reset_high_water()
         before, began = core_waits_s(), time.perf_counter()
         timed = yield from self.timer.time(steps, lead_in)
         after, elapsed_s = core_waits_s(), time.perf_counter() - began
         if waits := [after[thread] - before[thread] for thread in before.keys() & after.keys()]:
             timed.waited = round(min(1, max(waits) / elapsed_s), 4)
         self._longest_step_s = max(self._longest_step_s, timed.step_ms / 1000)
+        timed.high_water = self._setup.device.high_water()
+        timed.counts = {unit: steps * count for unit, count in self.hooks.counts().items()}
         timed.cpu_s = time.process_time()
         return timed
 
@@ -153,22 +164,32 @@ class Instance:
         # Not weights_only: the file is this sweep's own, and an output may be any object.
         return self.hooks.drift(output, torch.load(path, weights_only=False, mmap=True))
 
-    def probe(self, built: Built, seconds: float, most_warmup: int | None) -> Steps[Probe]:
-        """Warm up for about `seconds`, and run one or more steady steps."""
+    def probe(self, built: Built, asked: RunProbe) -> Steps[Probe]:
+        """Warm up, and run one or more steady steps."""
         setup, device, any_rank = self._setup, self._setup.device, self._setup.any_rank
         with device.watch_memory() as startup:
             helpers, collectives = HelperWatch(), collectives_so_far()
             first = yield from self.time_one_step()
-            warmup = yield from self._settle(first, seconds, most_warmup)
+            most = WARMUP_STEPS if asked.most_warmup is None else asked.most_warmup
+            deadline = time.monotonic() + asked.seconds
+            warmup = yield from self._settle([first], min(most, STARTUP_STEPS - 1), deadline)
+        warming = startup
+        if len(warmup) == STARTUP_STEPS - 1:
+            with device.watch_memory() as warming:
+                warmup = yield from self._settle(
+                    [first, *warmup], min(most, WARMUP_STEPS), deadline
+                )
         if torch_private.compiled_graphs():  # the compiler has processes and threads of its own
             helpers = HelperWatch()
         with device.watch_memory() as first_steady:
             steady = [(yield from self.time_one_step())]
         with device.watch_memory() as later_steady:
             # A long step runs again only to tell a leak from a buffer that was made late.
-            if warmup or any_rank(first_steady.live - startup.live > LEAST_GROWTH_BYTES):
+            if warmup or any_rank(first_steady.live - warming.live > LEAST_GROWTH_BYTES):
                 steady.append((yield from self.time_one_step()))
             while any_rank(awaits_periodic(self.timer.every, steady)):
+                steady.append((yield from self.time_one_step()))
+            while self.timer.steps_run < asked.least_steps:
                 steady.append((yield from self.time_one_step()))
         is_apart = collectives is not None and collectives == collectives_so_far()
         _refuse_other_devices(device)
@@ -176,6 +197,12 @@ class Instance:
         if setup.config["compile"] and not compiled:
             raise UserError("compile is on, but the class compiled nothing. Call torch.compile.")
         later_growth = (later_steady.live - first_steady.live) // max(1, len(steady) - 1)
+        # Growth twice in a row, since a buffer that is made late grows once.
+        growth = min(first_steady.live - warming.live, later_growth)
+        peaks = [first_steady.peak]
+        peaks += [warming.peak] * (len(warmup) >= STARTUP_STEPS)
+        peaks += [later_steady.peak] * (len(steady) > 1)
+        is_uneven = max(peaks) > _EVEN_PEAKS * min(peaks) and not self.timer.every
         hooks, weights = self.hooks, count_weights()
         packed_bytes = weights.packed_bytes if device.torch_device.type == HOST.name else 0
         overhead_bytes = (
@@ -188,9 +215,10 @@ class Instance:
             steps_ms=[timed.step_ms for timed in (first, *warmup, *steady)],
             every=self.timer.every,
             startup_peak_bytes=max(built.peak_bytes, startup.peak + packed_bytes),
-            peak_bytes=max(first_steady.peak, later_steady.peak) + packed_bytes,
-            # Growth twice in a row, since a buffer that is made late grows once.
-            growth_bytes=min(first_steady.live - startup.live, later_growth),
+            peak_bytes=max(peaks) + packed_bytes,
+            growth_bytes=growth,
+            is_latency=hooks.latency(),
+            peak_varies=is_uneven or growth > LEAST_GROWTH_BYTES,
             memory_method=device.memory_method,
             device_memory=device.memory(),
             parameters=weights.parameters,
@@ -207,19 +235,17 @@ class Instance:
             overhead_bytes=overhead_bytes + (_COMPILER_BYTES if compiled else 0),
         )
 
-    def _settle(self, first: Slice, seconds: float, most: int | None) -> Steps[list[Slice]]:
-        any_rank, steps = self._setup.any_rank, []
-        most = WARMUP_STEPS if most is None else min(most, WARMUP_STEPS)
-        for _ in range(min(most, COMPILED_WARMUP_STEPS) if any_rank(compiled_graphs() > 0) else 0):
-            steps.append((yield from self.time_one_step()))
-        deadline = time.monotonic() + seconds
-        while len(steps) < most:
-            last_s = [first, *steps][-1].step_ms / 1000
-            is_late = bool(steps) and time.monotonic() + last_s >= deadline
-            if any_rank(last_s > LONG_STEP_S or is_late):
+    def _settle(self, steps: list[Slice], most: int, deadline: float) -> Steps[list[Slice]]:
+        """Step on until the first of `steps` has `most` after it. Returns those."""
+        any_rank = self._setup.any_rank
+        fewest = STARTUP_STEPS if any_rank(compiled_graphs() > 0) else 1
+        while len(steps) <= most:
+            last_s = steps[-1].step_ms / 1000
+            is_late = len(steps) > 1 and time.monotonic() + last_s >= deadline
+            if len(steps) >= fewest and any_rank(last_s > LONG_STEP_S or is_late):
                 break
             steps.append((yield from self.time_one_step()))
-        return steps
+        return steps[1:]
 
 
 _ANSWERS: dict[type, Callable[..., Any]] = {
@@ -236,7 +262,7 @@ _ANSWERS: dict[type, Callable[..., Any]] = {
 
 
 def run_probe(
-    setup: Setup, heartbeat: Callable[[], None], seconds: float, most_warmup: int | None
+    setup: Setup, heartbeat: Callable[[], None], asked: RunProbe
 ) -> tuple[Instance, Probe]:
     """Build a class's workload with its memory watched, and probe it."""
     modules = len(sys.modules)
@@ -248,7 +274,7 @@ def run_probe(
             build_s = time.perf_counter() - start
         heartbeat()
         built = Built(build_s, building.peak, modules)
-        return instance, run_steps(instance.probe(built, seconds, most_warmup), instance.step)
+        return instance, run_steps(instance.probe(built, asked), instance.step)
 
 
 def awaits_periodic(every: dict[str, int], steady: list[Slice]) -> bool:

@@ -73,6 +73,15 @@ class Mps(Device):
             over.set()
             sampler.join()
 
+    def reset_high_water(self) -> None:
+        if self._tracks_peak:
+            torch.accelerator.reset_peak_memory_stats()
+
+    def high_water(self) -> int:
+        if self._tracks_peak:
+            return torch.accelerator.max_memory_allocated()
+        return torch.mps.current_allocated_memory()
+
     def limit(self, size: int) -> None:
         """Tensors of `size` may spill into a further heap, and a request counts on top of that."""
         self._lower_limit(size + 2 * _HEAP_BYTES)

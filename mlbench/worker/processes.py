@@ -4,9 +4,11 @@ A step's helpers are the child processes and Python threads that work beside it.
 """
 
 import contextlib
+import ctypes
 import gc
 import os
 import queue
+import re
 import resource
 import signal
 import subprocess
@@ -106,6 +108,28 @@ def own_bytes() -> int:
     return (resident - shared) * resource.getpagesize()
 
 
+def reset_high_water() -> None:
+    with contextlib.suppress(OSError):  # it then only rises, which still shows when it last did
+        descriptor = os.open("/proc/self/clear_refs", os.O_WRONLY)
+        os.write(descriptor, b"5")
+        os.close(descriptor)
+
+
+def high_water() -> int:
+    """The most that `own_bytes` has been since the reset."""
+    if sys.platform != "linux":
+        return own_bytes()
+    status = Path("/proc/self/status").read_bytes()
+    kib = {name: int(size) for name, size in re.findall(rb"(\w+):\s+(\d+) kB", status)}
+    return 1024 * (kib.get(b"VmHWM", 0) - kib.get(b"RssFile", 0) - kib.get(b"RssShmem", 0))
+
+
+def release_free_memory() -> None:
+    """What the C library keeps could serve a new tensor, which `high_water` would then miss."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def core_waits_s() -> dict[str, float]:
     """How long each thread of this process has waited for a core. Only Linux says."""
     return {task: wait / 1e9 for task, (_, wait) in _scheduler_times(os.getpid()).items()}
@@ -128,7 +152,15 @@ def _children() -> dict[int, int | None]:
     family = descendants(os.getpid(), parents())
     if sys.platform != "linux":
         return dict.fromkeys(filter(_exists, family))  # without the `ps` that listed them
-    return {pid: sum(ran for ran, _ in _scheduler_times(pid).values()) for pid in family}
+    helpers = [pid for pid in family if not _is_compiler(pid)]
+    return {pid: sum(ran for ran, _ in _scheduler_times(pid).values()) for pid in helpers}
+
+
+def _is_compiler(pid: int) -> bool:
+    """Inductor keeps a pool of them, which does no part of a step."""
+    with contextlib.suppress(OSError):
+        return b"_inductor/compile_worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    return False
 
 
 def _threads() -> dict[int, int | None]:

@@ -7,7 +7,7 @@ import json
 import os
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from pathlib import Path
@@ -109,6 +109,17 @@ class SideView:
         if name in self._side.borrowed:
             return os.path.join(self._side.root, name)
         return f"{self._side.commit}:{name}"
+
+    def names_of(self, files: Iterable[object]) -> list[str]:
+        """The paths in the repository of those that are files of it, and no installed package's."""
+        names = set()
+        for file in files:
+            if isinstance(file, str | Path) and not is_installed(file) and "\0" not in str(file):
+                real = os.path.realpath(file)
+                for top in (self._side.folder, self._side.root):
+                    if real.startswith(top + os.sep):
+                        names.add(real.removeprefix(top + os.sep))
+        return sorted(names)
 
     def refuse_foreign_imports(self) -> None:
         name = f"commit {self._side.commit[:12]}" if self._side.commit else "the worktree"

@@ -17,6 +17,7 @@ from mlbench.worker.devices import Device
 
 _UNMARKED = nullcontext()
 _MOST_KEPT = 500  # a slice of more steps keeps only their mean
+_OTHER_STREAMS = 1.05  # a block's time by the host's clock, over that by the device's marks
 OPERATORS = 10
 
 T = TypeVar("T")
@@ -40,10 +41,10 @@ class Timer:
         self,
         device: Device,
         latency: bool = False,
-        clock: Callable[[], float] = time.perf_counter,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         self.every: dict[str, int] = {}  # the periodic phases declared or seen so far
-        self._device, self._latency, self._clock = device, latency, clock
+        self._device, self._latency, self._clock = device, latency, clock or time.perf_counter
         self._mark = device.mark
         self._log: list[tuple[str | None, int, Any]] = []  # entered phase or None, step, mark
         self._streams: list[tuple[str, list[Any]]] = []  # item, marks of its start and arrivals
@@ -51,73 +52,93 @@ class Timer:
         self._entering = ""
         self._marks_all = True
         self._has_phases = False
+        self._uses_clock = latency or device.marks_wait
+        self._epoch_starts: list[int] = []
         self.steps_run = 0
+        self.tally: Callable[[], dict[str, float]] = dict  # a script's running totals
 
     def time(self, steps: int, lead_in: int = 0, split: bool = True) -> Steps[Slice]:
         """One slice. Periodic work is taken out of `step_ms` and listed in `periodic_ms`."""
         headline_marks = split and not self._device.marks_wait
-        blocks = [(yield from self._block(lead_in, marks_all=False))] if lead_in else []
-        timed = yield from self._block(steps, headline_marks)
-        if lead_in:
-            timed.lead_in_ms = blocks[0].calls_ms or blocks[0].steps_ms or []
-        blocks.append(timed)
+        timed = yield from self._block(steps, lead_in, headline_marks)
         if split and not headline_marks and self._has_phases:
-            blocks.append((yield from self._block(steps, marks_all=True)))
             # Its marks drain the queue, so the host and the device overlap less than in `timed`.
-            timed.phase_pass_ms = blocks[-1].step_ms
-        periodic: dict[str, list[float]] = defaultdict(list)
-        for block in blocks:
-            for name, samples in block.periodic_ms.items():
-                periodic[name] += samples
-        timed.phases_ms, timed.periodic_ms = blocks[-1].phases_ms, dict(periodic)
-        timed.streams_ms = blocks[-1].streams_ms
+            phased = yield from self._block(steps, 0, marks_all=True)
+            timed.phase_pass_ms, timed.phases_ms = phased.step_ms, phased.phases_ms
+            timed.streams_ms = phased.streams_ms
+            for name, samples in phased.periodic_ms.items():
+                timed.periodic_ms.setdefault(name, []).extend(samples)
         return timed
 
-    def _block(self, steps: int, marks_all: bool) -> Steps[Slice]:
-        synchronize, clock = self._device.synchronize, self._clock
-        self._log, self._streams, self._marks_all = [], [], marks_all
-        ends, mark = [], self._mark
-        keeps_steps = not (self._latency or self._device.marks_wait) and 1 < steps <= _MOST_KEPT
-        self._device.release_marks()
+    def note_epoch_start(self) -> None:
+        self._epoch_starts.append(self.steps_run + self._index)
+
+    def _block(self, steps: int, lead_in: int, marks_all: bool) -> Steps[Slice]:
+        """The lead-in fills a GPU's queue, so the timed steps overlap as they do in a long run."""
+        device = self._device
+        self._log, self._streams, self._epoch_starts = [], [], []
+        self.steps_run += lead_in
+        device.release_marks()
         phases.listener, phases.stream_listener = self._phase, self._stream
         try:
-            synchronize()
-            marks = [mark()] if keeps_steps else []
-            start = clock()
-            for self._index in range(steps):
-                yield
-                if self._latency:
-                    synchronize()
-                    ends.append(clock())
-                elif keeps_steps:
-                    marks.append(mark())
-            if not self._latency:
-                synchronize()
-                ends.append(clock())
+            device.synchronize()
+            began, self._marks_all = self._clock(), False
+            leading = yield from self._run(range(-lead_in, 0))
+            before, self._marks_all = self.tally(), marks_all
+            stamps = yield from self._run(range(steps))
+            if not self._uses_clock:
+                device.synchronize()
+            whole_ms = 1000 * (self._clock() - began)
         finally:
             phases.listener = phases.stream_listener = None
+        times = [*self._milliseconds(leading), *self._milliseconds(stamps)]
+        if whole_ms > _OTHER_STREAMS * sum(times) + 1:  # the events missed another stream's work
+            times = [whole_ms / len(times)] * len(times)
+        calls_ms = times[lead_in:]
         regular, periodic = self._split()
-        rare = sum(ms for by_step in periodic.values() for ms in by_step.values())
+        for by_step in periodic.values():
+            for index, ms in by_step.items():
+                times[lead_in + index] -= ms
         block = Slice(
             steps,
-            step_ms=(1000 * (ends[-1] - start) - rare) / steps,
+            step_ms=sum(times[lead_in:]) / steps,
             phases_ms={name: total / steps for name, total in regular.items()},
             periodic_ms={name: list(by_step.values()) for name, by_step in periodic.items()},
             first_step=self.steps_run,
             streams_ms=self._stream_waits(),
+            holds={name: total - before.get(name, 0) for name, total in self.tally().items()},
+            epoch_starts=self._epoch_starts,
         )
         self.steps_run += steps
+        # Where marks wait, a step's own time is only the host's, unless it ends the block.
+        is_telling = steps <= _MOST_KEPT and (steps == 1 or not device.marks_wait)
         if self._latency:
-            block.calls_ms = [1000 * (b - a) for a, b in pairwise([start, *ends])]
-        elif keeps_steps:
-            block.steps_ms = [1000 * self._device.elapsed(*pair) for pair in pairwise(marks)]
-            for by_step in periodic.values():
-                for index, ms in by_step.items():
-                    block.steps_ms[index] -= ms
-            block.steps_ms = [round(ms, 5) for ms in block.steps_ms]
-        elif steps == 1:
-            block.steps_ms = [block.step_ms]
+            block.lead_in_ms, block.calls_ms = times[:lead_in], calls_ms
+        elif is_telling or block.epoch_starts:
+            times = [round(ms, 5) for ms in times]
+            block.lead_in_ms, block.steps_ms = times[:lead_in], times[lead_in:]
         return block
+
+    def _run(self, indices: range) -> Steps[list[Any]]:
+        """A stamp from before the first step, and one from after each."""
+        if not indices:
+            return []
+        stamp = self._clock if self._uses_clock else self._mark
+        stamps = [stamp()]
+        for self._index in indices:
+            yield
+            if self._latency:
+                self._device.synchronize()
+            stamps.append(stamp())
+        if self._uses_clock and not self._latency:
+            self._device.synchronize()
+            stamps[-1] = stamp()
+        return stamps
+
+    def _milliseconds(self, stamps: list[Any]) -> list[float]:
+        if self._uses_clock:
+            return [1000 * (end - start) for start, end in pairwise(stamps)]
+        return [1000 * self._device.elapsed(*pair) for pair in pairwise(stamps)]
 
     def _phase(self, name: str, every: int) -> AbstractContextManager[object]:
         if is_compiling():  # a mark would break the graph

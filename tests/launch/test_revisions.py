@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -19,6 +20,7 @@ from mlbench.core.protocol import DescribeClass
 from mlbench.launch.launcher import Launch, Launcher
 from mlbench.launch.scratch import clear_abandoned
 from mlbench.plan.grammar import parse
+from mlbench.report.gate import PASSED, UNDECIDED, Limits, gate
 from mlbench.report.table import table
 from mlbench.worker.sides import SideView
 
@@ -32,6 +34,12 @@ class Step:
 
     def facts(self):
         return {{"seen": {seen}}}
+"""
+TRAINS = """
+model = torch.nn.Linear(WIDTH, 1, bias=False)
+optimizer = torch.optim.SGD(model.parameters())
+while True:
+    optimizer.step()
 """
 TARGET = ["workload=custom", "workload._target_=bench.Step", *ONCE]
 BOTH = [*TARGET, "env.revision=main,worktree"]
@@ -391,3 +399,65 @@ input()
     with Launcher():
         assert not left.exists()
     assert Path("data/x").read_text() == "kept"
+
+
+def gate_of(results):
+    return gate(results, [], Limits(None, 100))
+
+
+def test_any_edit_makes_the_rows_stale_and_the_same_command_measures_again(repository, run):
+    reads = bench("", "pathlib.Path('a.json').read_text() + str(pathlib.Path('new').exists())")
+    commit(reads | {"a.json": "1"})
+
+    def measure():
+        return run(*BOTH, output=repository / "speed")
+
+    first = measure()
+    assert gate_of(first)[0] == PASSED and measure()[1].record == first[1].record
+    write({"a.json": "2"})
+    assert "your files have changed" in gate_of(first)[1][-1]
+    assert column(measure(), "seen") == ["1False", "2False"]
+    write({"new": ""})
+    results = measure()
+    assert results[1].values["seen"] == "2True"
+    git("commit", "-qam", "moved")
+    assert "main has moved" in gate_of(results)[1][-1]
+    assert column(measure(), "seen") == ["2True", "2True"]
+
+
+@pytest.fixture
+def generated(repository):
+    """A tracked source, and its ignored product, which was built from an edit."""
+    source = bench("import product; pathlib.Path('a.json').read_text()", "product.VALUE")
+    commit(source | {".gitignore": "product.py", "product.in": "VALUE = 1", "a.json": ""})
+    write({"product.in": "VALUE = 2", "product.py": "VALUE = 0"})
+
+
+def test_a_product_that_both_sides_share_leaves_the_gate_undecided(generated, run):
+    code, lines = gate_of(run(*BOTH))
+    assert code == UNDECIDED and "product.in" in lines[-1] and "env.build" in lines[-1]
+    write({"product.in": "VALUE = 1", "a.json": "a change that is read"})
+    assert gate_of(run(*BOTH))[0] == PASSED
+
+
+@pytest.mark.parametrize("guard", ["overlay", "confine"])
+def test_each_side_is_built_in_its_own_copy(generated, repository, run, needs, guard):
+    needs(guard)
+    write({"train.py": "import product, torch\n" + TRAINS.replace("WIDTH", "product.VALUE")})
+    before = contents(repository)
+    build = f"env.build='cp -n product.in product.py; touch {repository}/stray; true'"
+    if guard == "overlay":  # which shows a script the products at the checkout's own path
+        script = ["workload=script", "workload.command=[train.py]", *ONCE]
+        results = run(*script, "env.revision=main,worktree", build)
+        assert column(results, "params") == [1, 2], column(results, "reason")
+    else:
+        with mock.patch.object(Launcher, "_guard", lambda *_: guard):
+            results = run(*BOTH, build)
+        assert column(results, "seen") == [1, 2] and gate_of(results)[0] == PASSED
+    assert contents(repository) == before
+
+
+def test_a_build_that_fails_says_why(generated, run, needs):
+    needs("confine")
+    with pytest.raises(UserError, match=r"exited with code 3.*no compiler"):
+        run(*BOTH, "env.build='echo no compiler; exit 3'")

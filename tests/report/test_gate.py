@@ -5,6 +5,7 @@ from report_support import point, save
 
 from mlbench.cli.report import main
 from mlbench.core.errors import UserError
+from mlbench.report.gate import Limits, gate
 
 BASE = point({"v": "old"})
 TIME, MEMORY = ("--max-ratio", "1.05"), ("--max-memory-ratio", "1.05")
@@ -122,3 +123,28 @@ def test_a_wrong_path_is_bad_input(tmp_path):
     for path in (tmp_path, tmp_path / "absent", ""):
         with pytest.raises(UserError):
             main([str(path), *TIME])
+
+
+@pytest.mark.parametrize(("ratio", "samples", "code"), [(0.8, 16, 1), (1.5, 64, 0)])
+def test_steps_of_other_sizes_are_judged_for_each_sample(run, ratio, samples, code):
+    points = [
+        BASE | {"counts": {"samples": 32}},
+        new([ratio] * 3) | {"counts": {"samples": samples}},
+    ]
+    result, out = run(points, *TIME)
+    assert result == code and f"for equal samples {ratio * 32 / samples:.3f}" in out
+
+
+@pytest.mark.parametrize("kind", ["unsettled", "recompiled", "undrained", "revision_unused"])
+def test_a_doubt_about_either_side_never_passes(run, kind):
+    doubted = {"warnings": [{"kind": kind, "text": "A doubt."}]}
+    assert run([BASE | doubted, new()], *TIME)[0] == 3
+    assert run([BASE, new() | doubted], *TIME)[0] == 3
+    assert run([BASE, new(SLOW) | doubted], *TIME)[0] == 1
+
+
+def test_a_latency_workload_is_judged_by_its_mean(simulate, fake):
+    fake.step_ms = lambda worker: 10 + 50 * worker.sweep["tail"] * (worker.steps % 10 == 0)
+    results = simulate("+sweep.tail=0,1", "+sweep.latency=true").results
+    code, [line] = gate(results, [], Limits(1.05, None))
+    assert results[1].values["ratio"] == 1 and code == 1 and "of the means 1.50" in line

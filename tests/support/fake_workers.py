@@ -34,6 +34,9 @@ class FakeServer(Launcher):
         """How long the worker's next step takes."""
         return worker.sweep.get("ms", 10)
 
+    def counts(self, sweep):
+        return {}
+
     def prediction(self, sweep):
         """`mib` in all, of which one is weights and the rest activations."""
         peak = int(sweep.get("mib", 8) * MIB)
@@ -149,12 +152,13 @@ class FakeWorker:
             case protocol.RunProbe(seconds):
                 return self._probe(seconds)
             case protocol.WarmUp(steps):
-                return protocol.Warmup(self._run(steps), 0, 0.0)
+                return protocol.Warmup(self._run(steps), 0, 0.0, self.steps)
             case protocol.TimeSlice(steps, lead_in):
                 lead_in_ms, first = self._run(lead_in), self.steps
                 times = self._run(steps)
                 kept = {"calls_ms" if self.sweep.get("latency") else "steps_ms": times}
                 kept |= {"lead_in_ms": lead_in_ms, "first_step": first, "waited": self.waited}
+                kept["counts"] = {u: steps * n for u, n in self.server.counts(self.sweep).items()}
                 return protocol.Slice(steps, sum(times) / steps, {}, {}, **kept)
             case protocol.TimePeriodic():
                 return protocol.Periodic({}, {})
@@ -198,5 +202,6 @@ class FakeWorker:
             **{"every": {}, "tf32": {}, "counts": {}, "column_styles": {}},
             **{"notes": [], "task_keys": [], "memory_method": "planted"},
             helpers=self.server.helpers,
+            is_latency=bool(self.sweep.get("latency")),
             parameters=protocol.Parameters(),
         )

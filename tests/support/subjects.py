@@ -248,3 +248,25 @@ class PicksItsDevice:
 
     def step(self):
         self.matrix @ self.matrix
+
+
+class LatePeak:
+    """It holds 1 MiB in a step, and `mib` in its hundredth."""
+
+    def __init__(self, mib=40):
+        self.mib, self.steps = mib, 0
+
+    def step(self):
+        self.steps += 1
+        torch.ones((self.mib if self.steps == 100 else 1) * 2**18)
+
+
+class Filling:
+    """It keeps a tenth of a MiB from every step."""
+
+    def __init__(self, ms):
+        self.ms, self.kept = ms, []
+
+    def step(self):
+        time.sleep(self.ms / 1000)
+        self.kept.append(torch.ones(2**18 // 10))

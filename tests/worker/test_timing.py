@@ -30,7 +30,7 @@ def test_the_phase_split_does_not_slow_the_headline(marks_wait):
     device = Queue(marks_wait, toll=0.001)
     timer = device.timer(two_phases(device))
     plain, split = (timer.time(10, split=flag).step_ms for flag in (False, True))
-    assert plain == pytest.approx(10.1) and split == pytest.approx(10.1)
+    assert plain == split == pytest.approx(10.1 if marks_wait else 10)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 7])
@@ -80,3 +80,36 @@ def test_a_phase_does_nothing_outside_a_measurement():
     with mlbench.phase("anything", every=3):
         device.work(5)
     assert (device.waits, device.queued, timer.every) == (waits, 0.005, {})
+
+
+class Overlapping(Queue):
+    """The device works through its queue while the host goes on."""
+
+    done_at = 0.0
+
+    def work(self, ms):
+        self.done_at = self.mark() + ms / 1000
+
+    def synchronize(self):
+        self.now = self.mark()
+
+    def mark(self):
+        return max(self.now, self.done_at)
+
+
+@pytest.mark.parametrize(("host_ms", "device_ms"), [(60, 100), (100, 60)])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_the_hosts_work_overlaps_the_devices_as_in_a_long_run(host_ms, device_ms, steps):
+    device = Overlapping(False)
+
+    def step():
+        device.now += host_ms / 1000
+        device.work(device_ms)
+
+    assert device.timer(step).time(steps, lead_in=1).step_ms == pytest.approx(100)
+
+
+def test_work_on_another_stream_is_not_missed():
+    device = Queue(False)
+    device.mark = lambda: device.now
+    assert device.timer(lambda: device.work(10)).time(4, lead_in=1).step_ms == pytest.approx(10)

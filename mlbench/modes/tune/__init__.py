@@ -217,6 +217,8 @@ class Tuner:
             self._enter_winner(ranking[0])
             if trials.is_batch:
                 _enter_largest(tuning, search, ranking[0], ids)
+        if tuning.largest in {r.id for r in trials.measured().values() if r.timing.unseen}:
+            tuning.largest = tuning.above_largest = None
         trials.save_state()
 
     def _enter_winner(self, winner: Setting) -> None:

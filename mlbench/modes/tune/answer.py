@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from mlbench.core import point
-from mlbench.core.config import show
+from mlbench.core.config import has_own_setup, show
 from mlbench.modes.tune.state import Drift, Tuning, is_latency, speedup, speedup_over
 from mlbench.report import text
 from mlbench.report.text import INTERVAL, has_telling_memory_ratio, titles
@@ -44,6 +44,8 @@ class _Answer:
         winner = self._measured.get(tuning.best or "")
         if winner:
             yield self._best(winner)
+            if winner.record.timing.unseen:
+                yield "The end of its epoch was never seen, so it is not known to fit."
             yield from self._rivals(winner)
             yield from self._winners_drift()
             yield from self._largest()
@@ -149,7 +151,8 @@ class _Answer:
         if key is None or record.counts or is_latency(record):
             return
         if self._batch_key:
-            yield f"The workload counts no work, so throughput is {key} over the step's time."
+            each = " for each backward pass," if has_own_setup(record.config) else ""
+            yield f"The workload counts no work, so throughput is {key}{each} over the step's time."
         else:
             yield (
                 "The workload counts no work, so settings are ranked by the step's time. If "

@@ -6,7 +6,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, field
 
-from mlbench.results import comparison
+from mlbench.core.command import BACKWARDS
+from mlbench.results import comparison, work
 from mlbench.results.metrics import metrics
 from mlbench.results.schema import Manifest, MeasuredRecord
 from mlbench.results.stats import Estimate
@@ -84,10 +85,10 @@ def speedup(record: MeasuredRecord, batch_key: str | None) -> Estimate | None:
     """Its throughput over its baseline's in the same rounds, or for latency its steps a second."""
     if record.baseline is None:
         return SAME
-    row, work = metrics(record), _work_ratio(record, batch_key)
-    if row.get("ratio") is None or work is None:
+    row, amount = metrics(record), _work_ratio(record, batch_key)
+    if row.get("ratio") is None or amount is None:
         return None
-    return Estimate(row["ratio"], row["ratio_low"], row["ratio_high"]).inverse().times(work)
+    return Estimate(row["ratio"], row["ratio_low"], row["ratio_high"]).inverse().times(amount)
 
 
 def speedup_over(
@@ -114,10 +115,14 @@ def _work_ratio(record: MeasuredRecord, batch_key: str | None) -> float | None:
     baseline = record.baseline
     if baseline is None or is_latency(record):
         return 1
-    own, theirs = record.counts, record.baseline_counts
-    if unit := next((unit for unit in own if unit in theirs), None):
-        return own[unit] / theirs[unit]
+    if unit := work.shared_unit(record):
+        return record.counts[unit] / baseline.counts[unit]
     if batch_key is None:
         return None if record.counts or baseline.counts else 1
+    # With accumulation, a step holds one batch of that size for each backward pass.
+    own, theirs = (
+        work.holds(one).get(BACKWARDS) for one in (record.timing, baseline.timing or record.timing)
+    )
+    passes = own / theirs if own and theirs else 1
     sizes = record.labels.get(batch_key), baseline.labels.get(batch_key)
-    return sizes[0] / sizes[1] if sizes[0] and sizes[1] else None
+    return passes * sizes[0] / sizes[1] if sizes[0] and sizes[1] else None
