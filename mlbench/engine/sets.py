@@ -12,6 +12,7 @@ from mlbench.engine.budget import LONG_STEP_S
 from mlbench.engine.measurement import Measurement
 from mlbench.engine.starting import Starter
 from mlbench.launch import host
+from mlbench.launch.command import CommandWorker
 from mlbench.results.schema import EPOCH_END, Round, TimedSet, Timing
 
 QUIET_POLL_S = 0.25  # while a slice is timed the parent hardly wakes
@@ -41,6 +42,14 @@ class Turn:
         self.high_waters: list[tuple[int, int]] = []  # of each slice, after the steps run by then
         self.epoch_starts: list[list[int]] = []  # in each round
 
+    def configure(self) -> None:
+        began = host.now()
+        if not self._is_built:
+            self.stack.enter_context(self._starter.configured(self.worker, self.measurement))
+            if isinstance(self.worker, CommandWorker):
+                self.worker.start_ahead()
+        self.measurement.time_spent.starting_s += host.now() - began
+
     def begin(self) -> None:
         """Build the workload and warm it up, as far as the probe has not."""
         measurement, began = self.measurement, host.now()
@@ -49,7 +58,6 @@ class Turn:
             self.timed.warmup_ms += findings.probe.steps_ms
             steps = int(findings.pace.step_s < LONG_STEP_S)  # for an ordinary step's high water
         else:
-            self.stack.enter_context(self._starter.configured(self.worker, measurement))
             self.worker.ask(protocol.Build())
             self._starter.sources.verify(self.worker, measurement)
             fixed = measurement.point.measure["warmup"]
@@ -162,6 +170,8 @@ class SetTimer:
             for member in self._random.sample(members, len(members)):
                 turns.append(Turn(member, self._starter, (short_epochs or {}).get(member)))
                 workers.push(turns[-1].stack)
+            for turn in turns:
+                self._attempt(turn, turn.configure)
             for turn in turns:
                 self._attempt(turn, turn.begin)
             for turn, steps in zip(_alive(turns), plan.catching_up(_alive(turns)), strict=True):

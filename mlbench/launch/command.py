@@ -100,7 +100,7 @@ class CommandWorker:
         self._space, self._while_waiting, self._known = space, while_waiting, program.known
         self._stack = ExitStack()
         self._ranks: Ranks | None = None
-        self._is_built = False
+        self._is_launched = self._is_built = False
         self._warmup = 2
         self._ended_cpu_s = 0.0
 
@@ -182,14 +182,23 @@ class CommandWorker:
                 return replace(command, steps=int(min(steps, left - lead_in)), lead_in=lead_in)
         return command
 
-    def _start(self, watches_memory: bool) -> None:
+    def start_ahead(self) -> None:
+        """After `Configure`, so that several commands can import their libraries at once."""
+        self._launch(watches_memory=False)
+
+    def _launch(self, watches_memory: bool) -> None:
         run = self._run = Run(self._space)
+        self._is_launched = True
         self._stack.callback(self._note_end, run)
         self._log_start = self._log.stat().st_size if self._log.exists() else 0
-        port = self._stack.enter_context(reserved_port())
+        port = self._port = self._stack.enter_context(reserved_port())
         group = Rank(0, self._copies, str(run.folder), port) if self._copies else None
         run.start(self._job(group), self._orders(watches_memory, group), self._program.libraries)
-        agents = self._wait_for_agents()
+
+    def _start(self, watches_memory: bool) -> None:
+        if not self._is_launched:
+            self._launch(watches_memory)
+        agents, run, port = self._wait_for_agents(), self._run, self._port
         places = [Rank(index, len(agents), str(run.folder), port) for index in range(len(agents))]
         self._ranks = Ranks(agents, places, self._while_waiting, self._timeout, ExitStack())
         self._ranks.set_startup_aside()
@@ -315,7 +324,7 @@ class CommandWorker:
         )
 
     def _end(self) -> None:
-        self._ranks = None
+        self._ranks, self._is_launched = None, False
         self._stack.close()
 
     def _note_end(self, run: Run) -> None:

@@ -187,7 +187,7 @@ def _containers() -> list[Any]:
     """All that could hold waiting work, but for queues whose bound keeps the step in check."""
     everything = gc.get_objects()
     queues = [item for item in everything if issubclass(type(item), queue.Queue)]
-    bounded = {id(item.queue) for item in queues if 0 < item.maxsize <= len(item.queue) + 1}
+    bounded = {id(item.queue) for item in queues if 0 < item.maxsize <= 2 * len(item.queue)}
     kinds: tuple[type, ...] = (list, dict, set, deque, queue.SimpleQueue)
     kinds += (ProcessQueue,) if sys.platform == "linux" else ()  # macOS cannot count one
     return [item for item in everything if type(item) in kinds and id(item) not in bounded]

@@ -8,12 +8,13 @@ import pytest
 
 from mlbench.core.device_kinds import Placement, kind_named
 from mlbench.core.errors import UserError
-from mlbench.core.protocol import Card, DeviceMemory, Failure, Machine
+from mlbench.core.protocol import Card, DeviceMemory, Failure, Machine, RunProbe
 from mlbench.engine import capacity
 from mlbench.engine.measurement import Measurement
 from mlbench.engine.nvml import Gpu
 from mlbench.launch import host
 from mlbench.results.schema import GpuState
+from mlbench.worker.link import failure_from
 
 GIB = 2**30
 ON_CUDA = SimpleNamespace(
@@ -72,3 +73,12 @@ def test_groups_count_each_workers_pool_and_context(monkeypatch):
 def test_an_unknown_kind_of_device_is_an_error():
     with pytest.raises(UserError, match="no kind of device named 'xpu'"):
         kind_named("xpu")
+
+
+def test_a_full_dev_shm_is_named(simulate, fake):
+    def before(worker, command):
+        if isinstance(command, RunProbe):
+            raise failure_from(RuntimeError("unable to allocate shared memory(shm) for file"))
+
+    fake.before = before
+    assert "--shm-size" in simulate().results[0].values["reason"]

@@ -68,7 +68,9 @@ class FakeCuda:
         }
 
     def _module(self):
-        card = SimpleNamespace(name="A card", uuid="abc", total_memory=8 * GIB, major=self._major)
+        card = SimpleNamespace(
+            name="A card", uuid="abc", total_memory=8 * GIB, major=self._major, minor=0
+        )
         return {
             "_initialized": False,
             "_cached_device_count": None,
@@ -77,6 +79,7 @@ class FakeCuda:
             "_lazy_seed_tracker": type(torch.cuda._lazy_seed_tracker)(),
             "_raw_device_count_nvml": lambda: 1,  # whatever the driver's age
             "_get_device_properties": lambda _: card,
+            "get_arch_list": lambda: ["sm_70", "sm_80", "compute_90"],
             "default_generators": (torch.Generator(),),
             "synchronize": self._synchronize,
             "Event": self._event,

@@ -57,10 +57,6 @@ class Train:
 
     def examine(self):
         return {"rows": 2}
-
-    @staticmethod
-    def find_device():
-        return "cuda:3"
 """
 ABSENT = ["hydra", "omegaconf", "psutil", "msgspec", "pandas", "numpy"]
 
@@ -129,16 +125,14 @@ def test_every_command_works_with_only_torch_installed(tmp_path, bare_worker):
         protocol.MeasureDrift(str(tmp_path / "output.pt"), is_baseline=True),
         protocol.ListImports("users.Train"),
         protocol.ListPackages(),
-        protocol.FindDevice(config, str(tmp_path / "cache")),
         protocol.Predict(config, None, str(tmp_path / "cache")),
         protocol.ListModules(),
     ]:
         replies[type(command).__name__] = ask(bare_worker, command)
-    unanswered = {"Preload", "StartWorker", "EndWorker", "Decision"}
+    unanswered = {"Preload", "StartWorker", "EndWorker", "Decision", "FindDevice"}
     assert protocol.Command.by_name.keys() - replies == unanswered
     assert not [name for name in replies["ListModules"] if name.rpartition(".")[0] in ABSENT]
     assert replies["ListPackages"]["torch"] == {"torch": importlib.metadata.version("torch")}
-    assert replies["FindDevice"] == "cuda:3"
     assert replies["Predict"].peak_bytes > 0
     probe = replies["RunProbe"]
     assert (probe.parameters.params, probe.counts, probe.threads) == (8, {"samples": 4}, 1)

@@ -145,7 +145,9 @@ def test_an_old_driver_is_named_and_stops_only_cuda(monkeypatch, simulate):
     assert auto.answered and OLD_DRIVER[:40] in auto.said and "uses the CPU" in auto.said
 
 
-@pytest.mark.parametrize(("major", "lacks"), [(7, ["bf16", "tf32"]), (8, [])])
+@pytest.mark.parametrize(
+    ("major", "lacks"), [(6, ["bf16", "tf32", "kernels"]), (7, ["bf16", "tf32"]), (8, []), (12, [])]
+)
 def test_a_card_says_what_it_lacks(monkeypatch, major, lacks):
     FakeCuda(monkeypatch, major=major)
     machine = describe_machine()
@@ -308,3 +310,9 @@ def test_a_fused_optimizer_that_ignores_overflow_is_skipped(monkeypatch):
     check("2.13.0", "mps", True)
     check("2.12.1", "mps", None)
     check("2.12.1", "cuda", True)
+
+
+def test_a_card_that_torch_has_no_kernels_for_is_refused_at_once(simulate, fake):
+    fake.cards = [Card("Tesla V100", "abc", 8 * GIB, ["kernels"])]
+    with pytest.raises(UserError, match=r"no kernels for the Tesla V100.*cu126"):
+        simulate()

@@ -19,7 +19,7 @@ from mlbench.plan.request import Request
 from mlbench.report.table import Table, table
 from mlbench.results import comparison
 from mlbench.results.rows import Result
-from mlbench.results.schema import ANSWERS
+from mlbench.results.schema import ANSWERS, MeasuredRecord
 from mlbench.run.session import Mode, Session
 
 USAGE = ("[key=value ...]", "search for the fastest setting within limits")
@@ -123,7 +123,9 @@ class Tuner:
 
     def run(self) -> None:
         clock = self._clock
-        self._trials.run_baseline(Effort(self._trial_s / 2, clock.end))
+        # Each set of a command imports torch anew.
+        sets = 1 if has_own_setup(self._candidates.baseline.config) else None
+        self._trials.run_baseline(Effort(self._trial_s / 2, clock.end, sets))
         if self._trials.baseline_record is None:
             return
         is_over = self._explore(clock.end - _FINAL_SHARE * clock.seconds)
@@ -140,10 +142,12 @@ class Tuner:
                 return False
             before = self._trials.all()
             sets = 1 if self._is_costly() else None
+            # There is nothing to measure again until two settings have been compared.
+            end = stop if len(before) > 1 else self._clock.end
             if wave[0] in before:  # only a race repeats settings
-                self._measure(wave, Effort(_RACE_LENGTH * self._trial_s, stop, sets))
+                self._measure(wave, Effort(_RACE_LENGTH * self._trial_s, end, sets))
             else:  # a wave that is cut short is lost whole, so costly trials go one at a time
-                self._measure(wave[:1] if sets else wave, Effort(self._trial_s, stop, sets))
+                self._measure(wave[:1] if sets else wave, Effort(self._trial_s, end, sets))
             if self._trials.all() == before:
                 return False
         return True
@@ -191,8 +195,7 @@ class Tuner:
     def _is_costly(self) -> bool:
         """Whether even one set of some trial so far took more than a trial's time."""
         return any(
-            _TRIAL_STEPS * step.value / 1000 + _TRIAL_BUILDS * record.startup.build_s
-            > self._trial_s
+            _TRIAL_STEPS * step.value / 1000 + _TRIAL_BUILDS * _start_s(record) > self._trial_s
             for record in self._trials.measured().values()
             if (step := comparison.mean_step(record.timing))
         )
@@ -231,6 +234,13 @@ class Tuner:
         config = self._candidates.point(winner).config
         if has_own_setup(config):
             tuning.command = filled_command(config)
+
+
+def _start_s(record: MeasuredRecord) -> float:
+    """A command's build is only the part of its start that follows the import of torch."""
+    if has_own_setup(record.config) and record.time_spent:
+        return record.time_spent.probe_s
+    return record.startup.build_s
 
 
 def _enter_largest(
