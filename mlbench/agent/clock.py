@@ -11,32 +11,14 @@ from typing import Any
 
 from mlbench.agent.patching import Patcher
 from mlbench.core.command import Board
+from mlbench.worker.clock import CLOCKS, PausedClock
 
-_CLOCKS = ("time", "monotonic", "perf_counter")
 _NOTHING_LEFT_S = 1e-4
 
 
-class _Clock:
-    """Not a function, which would become a method where a class keeps it as an attribute."""
-
-    def __init__(self, name: str, board: Board) -> None:
-        self.__module__, self.__name__, self.__qualname__ = "time", name, name
-        self._real, self._numbers = getattr(time, name), board.numbers
-        self._in_nanoseconds = name.endswith("_ns")
-
-    def __call__(self) -> Any:
-        while True:
-            paused_s, now = self._numbers[Board.PAUSED_S], self._real()
-            if paused_s == self._numbers[Board.PAUSED_S]:  # no pause fell between the two
-                return now - int(1e9 * paused_s) if self._in_nanoseconds else now - paused_s
-
-    def __reduce__(self) -> str:
-        return self.__name__
-
-
 def skip_pauses(board: Board, patcher: Patcher) -> None:
-    for name in [*_CLOCKS, *(f"{name}_ns" for name in _CLOCKS)]:
-        patcher.replace(time, name, _Clock(name, board))
+    for name in CLOCKS:
+        patcher.replace(time, name, PausedClock(name, board))
 
     def wait_out(wait: Callable[[float], Any], seconds: float) -> Any:
         """The kernel counts the pauses in a wait, so wait again for as long as they took."""

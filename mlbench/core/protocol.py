@@ -405,6 +405,7 @@ class Configure(Command[DeviceMemory | None]):
     host_cap: int | None = None  # the bytes of the host's memory that the worker may take
     host_free: int | None = None
     rank: dict[str, Any] | None = None  # the fields of a Rank
+    board: str | None = None  # the folder of the Board that counts its pauses within a slice
 
 
 @dataclass

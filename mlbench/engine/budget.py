@@ -9,7 +9,9 @@ from mlbench.core.protocol import Probe
 from mlbench.results import stats
 
 SETS = 8
+_ENOUGH_SETS = 4  # for an interval that can show two steps to be the same
 MOST_SETS = 16  # where they are nearly free
+FEWEST_SETS_TO_STOP = 6
 FEWEST_ROUNDS = 2
 FEWEST_SLICES = 5  # that a point's budget is cut into
 FIXED_ROUNDS = 5  # over which measure.steps is spread
@@ -113,16 +115,22 @@ def affordable_sets(done: int, left_s: float, allowance_s: float, overhead_s: fl
     """How many more sets to start, each of which spends `overhead_s` before it times a step."""
     most = MOST_SETS if overhead_s < left_s / 100 or done >= SETS else SETS
     affordable = int(min(allowance_s, left_s / 2) / max(overhead_s, 1e-3))
+    if (wanted := _ENOUGH_SETS - done) * overhead_s < left_s / (2 if done else 3):
+        affordable = max(affordable, wanted)
     return max(0, min(affordable, most - done))
 
 
-def first_set_s(timed_s: float, sets: int, seconds_per_step: float) -> float:
+def first_set_s(timed_s: float, sets: int, overhead_s: float, seconds_per_step: float) -> float:
     """The first set's part of `timed_s`. A step of its slowest worker adds `seconds_per_step`."""
     seconds = timed_s / sets
-    if sets >= stats.FEWEST_SETS_TO_STOP:
+    if sets >= FEWEST_SETS_TO_STOP:
         seconds = max(seconds, min(FIRST_SET_SHARE * timed_s, FIRST_SET_STEPS * seconds_per_step))
     lengths_s = [(1.02 * steps - 1) * seconds_per_step for steps in ROUND_STEP_COUNTS]
-    return max([seconds, *(s for s in lengths_s if s <= LARGEST_FIRST_SHARE * timed_s)])
+    reached = [s for s in lengths_s if s <= LARGEST_FIRST_SHARE * timed_s]
+    # The first of those numbers matters more than any set beyond the fewest.
+    if lengths_s[0] <= LARGEST_FIRST_SHARE * (timed_s + (sets - stats.FEWEST_SETS) * overhead_s):
+        reached.append(lengths_s[0])
+    return max([seconds, *reached])
 
 
 def spread(total: int, most_parts: int) -> list[int]:

@@ -15,6 +15,7 @@ from mlbench.engine.starting import Starter
 from mlbench.launch import host
 from mlbench.results import comparison, stats, uneven
 from mlbench.results.schema import Pairing, TimedSet, Timing
+from mlbench.results.steps import quiet_rounds
 
 
 class GroupOutOfMemory(Exception):
@@ -101,7 +102,7 @@ class Group:
         seconds = timed_s / sets
         if not self._sets_done:
             fewest_steps = min(sum(self._slice(m, stretch=1)) for m in self._members)
-            seconds = budget.first_set_s(timed_s, sets, self._round_s() / fewest_steps)
+            seconds = budget.first_set_s(timed_s, sets, overhead_s, self._round_s() / fewest_steps)
         return max(seconds, overhead_s / 3)  # after a costly start, more rounds are nearly free
 
     def _time_set(self) -> float:
@@ -136,13 +137,21 @@ class Group:
             return True
         if elapsed_s + elapsed_s / done / 2 < self._set_s:
             return True
-        # Its time is up, unless a step has proved uneven: then this set takes most of what is left.
+        if self._lacks_quiet_rounds(turns) and elapsed_s < 2 * self._set_s:
+            return host.now() < self._deadline
+        # Its time is up, unless a step is uneven or still warming up: then this set goes on.
         if not self._uneven and not self._sets_done:
             self._find_uneven({turn.measurement: turn.timed for turn in turns})
+        is_warming = not self._sets_done and any(uneven.is_warming(turn.timed) for turn in turns)
         left_s = self._deadline - host.now()
         reserved = 0 if self._sets_done else 1 - budget.UNEVEN_SET_SHARE
-        may_go_on = self._uneven and self._measure["sets"] is None
+        may_go_on = (self._uneven or is_warming) and self._measure["sets"] is None
         return bool(may_go_on) and left_s > reserved * (elapsed_s + left_s) + elapsed_s / done
+
+    def _lacks_quiet_rounds(self, turns: Sequence[Turn]) -> bool:
+        """Without them a set would add nothing, and a neighbour's burst may soon be over."""
+        timings = [replace(self.timings[turn.measurement], sets=[turn.timed]) for turn in turns]
+        return sum(quiet_rounds(*timings)[0]) < budget.FEWEST_ROUNDS
 
     def catching_up(self, turns: Sequence[Turn]) -> list[int]:
         ahead = max((t.steps_run for t in turns if t.measurement in self.in_step), default=0)
@@ -220,7 +229,7 @@ class Group:
         return member.with_earlier(self.timings[member])
 
     def _narrow_enough(self) -> bool:
-        if self._sets_done < stats.FEWEST_SETS_TO_STOP:
+        if self._sets_done < budget.FEWEST_SETS_TO_STOP:
             return False
         first = self._members[0]
         compared = [m for m in self._members if m.baseline is first]

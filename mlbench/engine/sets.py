@@ -1,11 +1,13 @@
 """Timing one set: its workers take turns, round by round."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from mlbench.core import protocol
+from mlbench.core.device_kinds import HOST
 from mlbench.core.protocol import Epoch, Failure, Slice
 from mlbench.engine import epochs, nvml
 from mlbench.engine.budget import LONG_STEP_S
@@ -13,9 +15,11 @@ from mlbench.engine.measurement import Measurement
 from mlbench.engine.starting import Starter
 from mlbench.launch import host
 from mlbench.launch.command import CommandWorker
+from mlbench.launch.ranks import Ranks
+from mlbench.launch.server import QUIET_POLL_S
 from mlbench.results.schema import EPOCH_END, Round, TimedSet, Timing
 
-QUIET_POLL_S = 0.25  # while a slice is timed the parent hardly wakes
+SHORT_TURN_S = 0.02
 _SHORT_EPOCH_WARMUP = 2
 
 
@@ -38,6 +42,7 @@ class Turn:
         self.timed = TimedSet(pid=self.worker.pid, warmup_ms=[], rounds=[])
         self.has_failed = False
         self.cpu_s = 0.0
+        self.progress = self.slice_s = 0.0  # the share of its slice's expected time that it has had
         self.steps_run = self.warm_high_water = self._graphs = 0
         self.high_waters: list[tuple[int, int]] = []  # of each slice, after the steps run by then
         self.epoch_starts: list[list[int]] = []  # in each round
@@ -77,9 +82,33 @@ class Turn:
         self.timed.warmup_ms += timed.steps_ms or [timed.step_ms] * timed.steps
         self.measurement.time_spent.starting_s += host.now() - began
 
+    @property
+    def has_short_turns(self) -> bool:
+        """A GPU or a helper's read goes on during a stop, and a call's latency would feel it."""
+        probe, kind = self.measurement.probed.probe, self.measurement.point.device_kind
+        return (
+            kind.is_host and not (probe.helpers or probe.is_latency) and self.worker.has_short_turns
+        )
+
+    def begin_slice(self, steps: int, lead_in: int) -> None:
+        assert not isinstance(self.worker, Ranks)
+        self.worker.send_ahead(protocol.TimeSlice(steps, lead_in), self._extra_s(steps + lead_in))
+        self.progress, self.slice_s = 0.0, (steps + lead_in) * self.measurement.probed.pace.step_s
+
+    def take_short_turn(self, seconds: float, core: int | None) -> None:
+        assert not isinstance(self.worker, Ranks)
+        began = host.now()
+        # In a first slice it may start its threads, which would inherit the one core.
+        is_done = self.worker.take_turn(seconds, core if self.timed.rounds else None)
+        self.progress = math.inf if is_done else self.progress + (host.now() - began) / self.slice_s
+        self.measurement.time_spent.switching_s += host.now() - began
+
+    def _extra_s(self, steps: int) -> float:
+        """The timeout is for one step."""
+        return 4 * (steps - 1) * self.measurement.probed.pace.step_s
+
     def _run(self, steps: int, lead_in: int) -> Slice:
-        # The timeout is for one step.
-        extra_s = 4 * (steps + lead_in - 1) * self.measurement.probed.pace.step_s
+        extra_s = self._extra_s(steps + lead_in)
         timed = self.worker.ask(protocol.TimeSlice(steps, lead_in), QUIET_POLL_S, extra_s)
         self.cpu_s, self.steps_run = timed.cpu_s, timed.first_step + timed.steps
         self.high_waters.append((self.steps_run, timed.high_water))
@@ -111,7 +140,7 @@ class Turn:
         )
         timed_s, spent = timed.steps * timed.step_ms / 1000, self.measurement.time_spent
         spent.timed_s += timed_s
-        spent.switching_s += max(0, host.now() - began - timed_s)
+        spent.switching_s = max(0, spent.switching_s + host.now() - began - timed_s)
 
     def finish(self, timing: Timing) -> None:
         """Time the declared periodic work that no set has met, and read the facts."""
@@ -156,6 +185,7 @@ class SetTimer:
         self._starter, self._timings, self._on_failure = starter, timings, on_failure
         self._random = random.Random()
         self._start = host.now()
+        self._core: int | None = None
 
     def time(
         self,
@@ -195,11 +225,27 @@ class SetTimer:
     def _time_round(self, order: list[Turn], plan: SetPlan, index: int) -> None:
         began, others_s = host.now(), _others_cpu_seconds(order)
         alive = _alive(order)
-        for turn, (steps, lead_in) in zip(alive, plan.slices(alive, index), strict=True):
+        slices = dict(zip(alive, plan.slices(alive, index), strict=True))
+        if len(alive) > 1 and all(turn.has_short_turns for turn in alive):
+            self._interleave(slices)
+        for turn, (steps, lead_in) in slices.items():
             self._attempt(turn, turn.time_slice, steps, lead_in, host.now() - self._start)
         others_s = _others_cpu_seconds(order) - others_s
         for turn in _alive(order):
             turn.timed.rounds[-1].load = round(others_s / (host.now() - began), 3)
+
+    def _interleave(self, slices: Mapping[Turn, tuple[int, int]]) -> None:
+        """Run all the slices side by side, so that each meets the machine in the same state."""
+        for turn, (steps, lead_in) in slices.items():
+            turn.begin_slice(steps, lead_in)
+        # A stop costs a refill of the caches, so slices that are brief anyway run in one piece.
+        is_long = any(turn.slice_s > 2 * HOST.slice_s for turn in slices)
+        seconds = SHORT_TURN_S if is_long else QUIET_POLL_S
+        while waiting := [turn for turn in _alive([*slices]) if turn.progress < math.inf]:
+            behind = min(waiting, key=lambda turn: turn.progress)
+            self._attempt(behind, behind.take_short_turn, seconds, self._core)
+            # The cores of a virtual machine differ in pace, so the next one takes over this core.
+            self._core = host.last_core(behind.worker.pid)
 
     def _attempt(self, turn: Turn, action: Callable[..., None], *arguments: Any) -> None:
         """Let the worker act, and stop it again."""

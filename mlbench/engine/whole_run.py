@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import pairwise
+from statistics import median
 
 from mlbench.core.device_kinds import MIB
 from mlbench.core.protocol import Epoch, Failure
@@ -16,7 +18,8 @@ from mlbench.results.schema import Timing
 SHORT_EPOCH_STEPS = 6
 _MOST_SHORT_EPOCHS = 11  # ten and the first, which covers a validation on every second or fifth
 _EPOCHS_SHARE = 0.25  # of the budget, after which no further short epoch begins
-_RISE_SHARE = 0.05  # of the tensors' peak: a process creeps by less as its heap fragments
+# A heap that fragments moves the mark too. The shares are of the tensors' peak.
+_LEAST_RISE, _SURE_RISE, _JITTERS = 0.1, 0.3, 3
 _NO_END = "in a run with a shortened loader, no new epoch began."
 
 
@@ -121,12 +124,16 @@ class WholeRun:
 
 def _steps_to_watch(turn: Turn) -> int:
     """How many steps it had run when the memory of its process last rose, or 0."""
-    if not turn.high_waters:
+    if not turn.timed.rounds:
         return 0
     if turn.measurement.probed.probe.peak_varies:
         return turn.high_waters[-1][0]
-    least_rise = max(MIB, _RISE_SHARE * turn.measurement.probed.probe.peak_bytes)
-    level = min(turn.warm_high_water or math.inf, *(size for _, size in turn.high_waters))
+    sizes, peak = [size for _, size in turn.high_waters], turn.measurement.probed.probe.peak_bytes
+    jitter = median([abs(b - a) for a, b in pairwise(sizes)] or [0])
+    least_rise = max(MIB, _LEAST_RISE * peak, min(_JITTERS * jitter, _SURE_RISE * peak))
+    level = min(sizes[:3])
+    if turn.warm_high_water and turn.timed.rounds[0].steps > 1:  # every slice may hold the peak
+        level = min(level, turn.warm_high_water)
     last = 0
     for steps_run, size in turn.high_waters:
         if size > level + least_rise:

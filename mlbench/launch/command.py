@@ -126,6 +126,24 @@ class CommandWorker:
             self._end()
             raise
 
+    @property
+    def has_short_turns(self) -> bool:
+        """Not for a script that is known to end, whose slices may have to be cut."""
+        is_alone = self._ranks is not None and len(self._agents) == 1
+        return is_alone and self._agents[0].has_short_turns and math.isinf(self._known.length)
+
+    def send_ahead(self, command: Command[Any], extra_s: float) -> None:
+        self._agents[0].send_ahead(command, extra_s)
+
+    def take_turn(self, seconds: float, core: int | None) -> bool:
+        self._while_waiting()
+        with host.waking_on(core, self.pid):
+            self._run.resume()
+        try:
+            return self._agents[0].run_turn(seconds)
+        except _Gone:  # `ask` finds out why
+            return True
+
     def pause(self) -> None:
         if self._ranks:
             self._run.pause()
@@ -198,7 +216,8 @@ class CommandWorker:
     def _start(self, watches_memory: bool) -> None:
         if not self._is_launched:
             self._launch(watches_memory)
-        agents, run, port = self._wait_for_agents(), self._run, self._port
+        agents = self._agents = self._wait_for_agents()
+        run, port = self._run, self._port
         places = [Rank(index, len(agents), str(run.folder), port) for index in range(len(agents))]
         self._ranks = Ranks(agents, places, self._while_waiting, self._timeout, ExitStack())
         self._ranks.set_startup_aside()

@@ -74,6 +74,28 @@ def cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def last_core(pid: int) -> int | None:
+    """On which its main thread last ran."""
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).cpu_num()
+    return None
+
+
+@contextlib.contextmanager
+def waking_on(core: int | None, pid: int) -> Iterator[None]:
+    """If the block wakes that process's main thread, it does so there. It is then free to move."""
+    allowed: set[int] = set()
+    with contextlib.suppress(OSError):
+        if core is not None and core in (allowed := os.sched_getaffinity(pid)):
+            os.sched_setaffinity(pid, [core])
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            if core in allowed:
+                os.sched_setaffinity(pid, allowed)
+
+
 def others_cpu_seconds() -> float:
     """A running total for our CPUs, without this process's own. Time stolen from a VM counts."""
     times = psutil.cpu_times(percpu=True)

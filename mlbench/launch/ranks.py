@@ -48,6 +48,8 @@ class Ranks:
     Its memory figures and `cap` are for one rank, the worst.
     """
 
+    has_short_turns = False  # a rank that waits for another looks as if it were computing
+
     def __init__(
         self,
         workers: Sequence[Worker],

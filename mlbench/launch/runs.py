@@ -25,6 +25,7 @@ from mlbench.core.errors import UserError
 from mlbench.core.interpreter import python_command
 from mlbench.launch import scratch
 from mlbench.launch.keeper import Job
+from mlbench.launch.server import STOPPING_S
 
 _PYTHON = re.compile(r"python3?")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -225,6 +226,7 @@ class Run:
         if self._paused_at is None:
             self._signal(signal.SIGSTOP)
             self._paused_at = time.monotonic()
+            time.sleep(STOPPING_S)
 
     def resume(self) -> None:
         if self._paused_at is not None:

@@ -7,6 +7,7 @@ import os
 import platform
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import Pipe
@@ -19,6 +20,7 @@ import msgspec
 import psutil
 
 from mlbench.core import protocol
+from mlbench.core.command import Board
 from mlbench.core.errors import UserError
 from mlbench.core.interpreter import FORKS, python_command
 from mlbench.core.protocol import Command, Failure, ReplyT, Side
@@ -28,6 +30,10 @@ from mlbench.launch.resident import Resident
 
 START_S = 600  # for torch's import, which is no part of a build or a step
 POLL_S = 0.01
+# A thread needs a core in order to stop. Without this wait it would queue beside the next worker's
+# threads, and those would share one core for some milliseconds.
+STOPPING_S = 0.0003
+QUIET_POLL_S = 0.25  # while a slice is timed the parent hardly wakes
 
 # Libraries that are slow to import and safe to fork after. A user's module may run tensor
 # operations as it is imported, so each worker imports that for itself.
@@ -118,7 +124,9 @@ class ForkServer:
             pid = self._ask(command, far_end.fileno())
         if not FORKS:  # few enough not to fill the socket while the worker imports torch
             _send_preload(connection, [m for m in self._imported if m.startswith("mlbench.")])
-        return Worker(pid, connection, timeout, lambda: self.end(pid), self.while_waiting)
+        worker = Worker(pid, connection, timeout, lambda: self.end(pid), self.while_waiting)
+        worker.board_folder = self.scratch / str(pid)
+        return worker
 
     def end(self, pid: int) -> int | None:
         """Kill the worker and its children, and return its exit code."""
@@ -207,6 +215,10 @@ class Worker:
         self._oom_kills = host.oom_kills()
         self._children: list[psutil.Process] = []
         self._ended = False
+        self.board_folder: Path | None = None
+        self._board: Board | None = None
+        self._sent_ahead: Command[Any] | None = None
+        self._paused_at = self._turns_left_s = self._next_look = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -237,7 +249,50 @@ class Worker:
             kind, content = self._receive(poll_s, time.monotonic() + self._timeout + extra_s)
         return reply_from(command, kind, content)
 
+    @property
+    def has_short_turns(self) -> bool:
+        """Whether it can be stopped within a step. Only Linux shows if it is computing."""
+        return sys.platform == "linux"
+
+    def send_ahead(self, command: Command[Any], extra_s: float) -> None:
+        """Give it work while it is stopped. After its turns, `ask` the same for the reply."""
+        self.send(command)
+        self._sent_ahead, self._turns_left_s = command, self._timeout + extra_s
+
+    def take_turn(self, seconds: float, core: int | None) -> bool:
+        """Let it run from that core, and return whether it has finished. The caller pauses it."""
+        with host.waking_on(core, self.pid):
+            if self._board:
+                self._board.numbers[Board.PAUSED_S] += time.monotonic() - self._paused_at
+            self.resume()
+        return self.run_turn(seconds)
+
+    def run_turn(self, seconds: float) -> bool:
+        was_computing = True
+        while not self.connection.poll(seconds):
+            self._turns_left_s -= seconds
+            if self._turns_left_s < 0:
+                self.end()
+                raise timed_out(self._timeout)
+            if time.monotonic() > self._next_look:
+                self._next_look = time.monotonic() + QUIET_POLL_S
+                self.police(QUIET_POLL_S)
+                self._while_waiting()
+            # A sleep or a read would go on while it is stopped, so the turn lasts until that ends.
+            is_computing = self._status() == psutil.STATUS_RUNNING
+            if was_computing and is_computing:
+                return False
+            was_computing = is_computing
+        return True
+
     def send(self, command: Command[Any]) -> None:
+        sent_ahead, self._sent_ahead = self._sent_ahead, None
+        if command == sent_ahead:
+            return
+        if isinstance(command, protocol.Configure) and self.board_folder and not command.rank:
+            self.board_folder.mkdir(exist_ok=True)
+            self._board = Board(self.board_folder)
+            command = dataclasses.replace(command, board=str(self.board_folder))
         with contextlib.suppress(OSError):  # the wait for its reply reports a process that has gone
             self.connection.send_bytes(protocol.encode_command(command))
 
@@ -279,6 +334,8 @@ class Worker:
     def pause(self) -> None:
         """Stop the whole process group, so that spinning threads and data loaders rest too."""
         self._signal(signal.SIGSTOP)
+        self._paused_at = time.monotonic()
+        time.sleep(STOPPING_S)
 
     def set_startup_aside(self) -> None:
         """Leave what it has taken so far, such as its own import of torch, out of the point's."""
@@ -332,9 +389,13 @@ class Worker:
             raise Failure("oom", "", on_host=True)
 
     def _alive(self) -> bool:
+        return self._status() != psutil.STATUS_ZOMBIE
+
+    def _status(self) -> str:
+        """Of its main thread."""
         with contextlib.suppress(psutil.Error):
-            return self._process.status() != psutil.STATUS_ZOMBIE
-        return False
+            return self._process.status()
+        return psutil.STATUS_ZOMBIE
 
     def _death(self) -> Failure:
         deadline = time.monotonic() + 1

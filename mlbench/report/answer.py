@@ -9,7 +9,6 @@ from mlbench.core.contract import SHAPE_CHANGED
 from mlbench.report import text, trends
 from mlbench.report.ranks import has_scaling, ranks_answer
 from mlbench.report.text import (
-    INTERVAL,
     Titles,
     baseline_ids,
     does_other_work,
@@ -132,7 +131,8 @@ def _unclear(measured: Sequence[MeasuredResult], names: Titles) -> Iterator[str]
     ]
     if not unclear:
         return
-    sentence = f"Unclear: {listed(unclear, names)}."
+    why = unclear[0].values.get("verdict_reason") if unclear[0].values["ratio_low"] else None
+    sentence = f"Unclear: {listed(unclear, names)}" + (f" ({why})." if why else ".")
     if helped := [result for result in unclear if deciding.more_time_helps(result)]:
         if overrides := deciding.overrides_to_decide(helped):
             sentence += (
@@ -213,7 +213,7 @@ def _cost(result: MeasuredResult, baseline: str) -> str:
     """Its time and memory over the baseline's, and what it loses for them."""
     values = result.values
     ratio, interval = text.ratio(values["ratio"], values["ratio_low"], values["ratio_high"])
-    parts = [f"{ratio}× the step time of {baseline}", f"{INTERVAL} {interval}"]
+    parts = [f"{ratio}× the step time of {baseline}", f"{text.interval_name(result)} {interval}"]
     return ", ".join([*parts, *_side_effects(result)])
 
 
@@ -250,7 +250,10 @@ def _throughput(measured: Sequence[MeasuredResult], unit: str, names: Titles) ->
     if best.record.baseline:
         ratio, interval = text.ratio(values[column], low, values["throughput_ratio_high"])
         parts = [f"{ratio}× that of {_baseline_words([best], measured, names)}"]
-        parts += [f"{INTERVAL} {interval}" if low else interval, *_side_effects(best)]
+        parts += [
+            f"{text.interval_name(best)} {interval}" if low else interval,
+            *_side_effects(best),
+        ]
         sentence += f": {', '.join(parts)}"
     close = [r for r in rest if (r.values["throughput_ratio_high"] or math.inf) >= (low or 0)]
     sentence += f". Too close to it to rank: {listed(close, names)}." if close else "."

@@ -10,7 +10,7 @@ from mlbench.core.errors import UserError
 from mlbench.launch import git, worktree
 from mlbench.report import text
 from mlbench.report.answer import TOO_NOISY
-from mlbench.report.text import INTERVAL, by_sweep, titles
+from mlbench.report.text import by_sweep, titles
 from mlbench.results import work
 from mlbench.results.deciding import overrides_to_decide
 from mlbench.results.rows import MeasuredResult, Result
@@ -122,7 +122,7 @@ def _time(result: MeasuredResult, limit: float) -> tuple[int, str]:
     ratio, interval = text.ratio(*estimate)
     if low is None or high is None:
         return UNDECIDED, f"{name} {ratio} has no interval: {values['ratio_reason']}"
-    said = f"{name} {ratio} ({INTERVAL} {interval})"
+    said = f"{name} {ratio} ({text.interval_name(result)} {interval})"
     if low > limit:
         return FAILED, f"{said} is above {limit:g}"
     if high <= limit:

@@ -16,7 +16,7 @@ from matplotlib import style
 from mlbench.core.config import show
 from mlbench.report import charts, text
 from mlbench.report.table import Tabulate
-from mlbench.report.text import INTERVAL, UNPAIRED, by_sweep, titles, with_total
+from mlbench.report.text import UNPAIRED, by_sweep, titles, with_total
 from mlbench.results.rows import Result, frame_errors, only_measured
 
 _CHARTS = {
@@ -27,11 +27,11 @@ _CHARTS = {
     ),
     "Scaling": (
         charts.scaling,
-        f"Right of 1, the ranks together do more than one rank. Each line is a {INTERVAL}.",
+        "Right of 1, the ranks together do more than one rank. Each line is a row's interval.",
     ),
     "Ratios": (
         charts.ratios,
-        f"Left of 1 is faster than the baseline. Each line is a {INTERVAL}.",
+        "Left of 1 is faster than the baseline. Each line is a row's interval.",
     ),
     "Time and memory": (
         charts.costs,

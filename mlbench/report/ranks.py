@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from mlbench.core.config import rank_count
 from mlbench.core.device_kinds import MIB
 from mlbench.report import text
-from mlbench.report.text import INTERVAL, Titles, listed
+from mlbench.report.text import Titles, listed
 from mlbench.results import scaling, stats
 from mlbench.results.metrics import runs_on_host
 from mlbench.results.rows import MeasuredResult, Result, only_measured
@@ -99,7 +99,8 @@ def _worth(scaled: Sequence[MeasuredResult], names: Titles) -> Iterator[str]:
         ratio, interval = text.ratio(
             *(values[f"throughput_ratio{e}"] for e in ("", "_low", "_high"))
         )
-        interval = f"{INTERVAL} {interval}" if values["throughput_ratio_low"] else interval
+        if values["throughput_ratio_low"]:
+            interval = f"{text.interval_name(best)} {interval}"
         yield (
             f"{opening}: {names[best]} gives {ratio}× that of one rank ({interval}), "
             f"a scaling efficiency of {_efficiency(best)}."

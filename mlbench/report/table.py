@@ -10,7 +10,6 @@ from mlbench.core.point import varying
 from mlbench.report import ranks, text
 from mlbench.report.answer import answer
 from mlbench.report.text import (
-    INTERVAL,
     Titles,
     baseline_ids,
     does_other_work,
@@ -143,7 +142,7 @@ def _baselines(results: Sequence[Result]) -> tuple[list[list[Column]], str | Non
     named = {result.values["baseline"] for result in compared}
     sets = sorted({result.values["sets"] for result in compared})
     amount = " to ".join(map(str, dict.fromkeys(sets[:1] + sets[-1:])))
-    method = f"with its {INTERVAL} over {amount} sets of fresh processes"
+    method = f"with its {text.interval_name(*compared)} over {amount} sets of fresh processes"
     method += f". {_horizon(compared)}"
     is_mixed = any(map(does_other_work, only_measured(results)))
     ratio = "ratios: step time or throughput" if is_mixed else "ratio: step time"
@@ -280,7 +279,7 @@ def _ratio_columns(results: Sequence[Result], prefix: str) -> list[Column]:
         verdicts.append(verdict or text.UNKNOWN)
     return [
         Column(f"{prefix.replace('_', ' ')}ratio", ratios),
-        Column(INTERVAL, intervals),
+        Column(text.interval_name(*results), intervals),
         Column("verdict", verdicts, numeric=False),
     ]
 
@@ -293,7 +292,12 @@ def _efficiency_columns(results: Sequence[Result]) -> tuple[Column, Column]:
         for result in results
     ]
     values, intervals = map(list, zip(*cells, strict=True))
-    interval = Column(INTERVAL, intervals, rank=Rank.DETAIL, full_name="the efficiency's interval")
+    interval = Column(
+        text.interval_name(*results),
+        intervals,
+        rank=Rank.DETAIL,
+        full_name="the efficiency's interval",
+    )
     return Column("scaling efficiency", values), interval
 
 

@@ -15,7 +15,6 @@ from mlbench.results.rows import MeasuredResult, Result, name_columns, only_meas
 
 WIDTH = 100
 UNKNOWN = "–"
-INTERVAL = f"{stats.LEVEL:.0%} interval"
 UNPAIRED = (
     "These sweeps ran at different times, so their times were not paired and there is no verdict "
     "between them. Each ratio is against a baseline of its own sweep."
@@ -64,6 +63,13 @@ def ratio(value: float | None, low: float | None, high: float | None) -> tuple[s
     low_digits = digits - 1 if low < 1 <= value else digits
     high_digits = digits + 1 if value < 1 <= high else digits
     return number(value, digits), f"{number(low, low_digits)}–{number(high, high_digits)}"
+
+
+def interval_name(*results: Result) -> str:
+    """With its level, which is higher for rows that were given more time."""
+    levels = {result.values.get("interval_level") for result in results}
+    named = [f"{level:.0%}" for level in sorted(filter(None, levels)) or [stats.LEVEL]]
+    return f"{'/'.join(named)} interval"
 
 
 def size(mib: float) -> str:

@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import compress
 from statistics import fmean, median
-
-from msgspec.structs import replace
 
 from mlbench.core.config import Config, rank_count
 from mlbench.core.device_kinds import MIB
-from mlbench.results import comparison, stats, steadiness
+from mlbench.results import stats, steadiness
 from mlbench.results.columns import Row
 from mlbench.results.metrics import busy_rounds, metrics, runs_on_host
-from mlbench.results.schema import POWER_CAP, Advice, Environment, MeasuredRecord, Timing
+from mlbench.results.schema import POWER_CAP, Advice, Environment, MeasuredRecord
 from mlbench.results.steps import flat, phase_times
 
 FEW_ROUNDS = 10
@@ -38,7 +35,6 @@ def advise(record: MeasuredRecord) -> list[Advice]:
         _slow_calls,
         _sampling,
         _load,
-        _load_dependence,
         _step,
         _untracked,
         _machine,
@@ -180,33 +176,6 @@ def _load(record: MeasuredRecord, row: Row) -> Iterator[Advice]:
             f"{busy_share:.0%} of the rounds were busy. "
             f"Times and rates read slow; ratios are paired. Run when it is quiet{fix}.",
         )
-
-
-def _load_dependence(record: MeasuredRecord, row: Row) -> Iterator[Advice]:
-    if record.paired_timing is None or record.timing.pairing != "tight":
-        return
-    busy = busy_rounds(record, record.timing)
-    idle = [[not flag for flag in flags] for flags in busy]
-    quiet = _ratio_in(idle, record.timing, record.paired_timing)
-    loaded = _ratio_in(busy, record.timing, record.paired_timing)
-    if quiet and loaded and stats.differ(quiet, loaded):
-        yield Advice(
-            "load_dependent",
-            f"The ratio is {quiet.value:.3g} in quiet rounds and {loaded.value:.3g} in busy ones: "
-            "load slows the two steps unequally, which taking turns does not cure. Trust the "
-            "quiet figure, or run when it is quiet.",
-        )
-
-
-def _ratio_in(chosen: list[list[bool]], own: Timing, baseline: Timing) -> stats.Estimate | None:
-    """The ratio in the rounds whose flag is set."""
-
-    def part(timing: Timing) -> Timing:
-        pairs = zip(timing.sets, chosen, strict=True)
-        sets = [replace(one, rounds=list(compress(one.rounds, flags))) for one, flags in pairs]
-        return replace(timing, sets=[one for one in sets if one.rounds])
-
-    return comparison.ratio(part(own), part(baseline)) if any(flat(chosen)) else None
 
 
 def _step(record: MeasuredRecord, row: Row) -> Iterator[Advice]:

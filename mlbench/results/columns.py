@@ -25,7 +25,7 @@ DETAILS = {
     **dict.fromkeys(["startup_peak_mib", "process_mib", "reserved_mib"], "float64"),
     **dict.fromkeys(["flops", "flops_per_s", "utilization_pct"], "float64"),
     **dict.fromkeys(["flops_reason", "utilization_reason"], "object"),
-    **dict.fromkeys(["sets", "rounds", "longest_run"], "Int64"),
+    **dict.fromkeys(["sets", "rounds", "quiet_rounds", "longest_run"], "Int64"),
     **dict.fromkeys(["timed_s", "spent_s"], "float64"),
     "pairing": "object",
     "load_cores": "float64",

@@ -12,9 +12,13 @@ from mlbench.core.device_kinds import MIB, kind_named
 from mlbench.results import comparison, scaling, stats, steadiness, work
 from mlbench.results.schema import MeasuredRecord, Record, Timing
 from mlbench.results.steps import (
+    counted_rounds,
     flat,
+    only,
     phase_pass_stretch,
     phase_times,
+    quiet_rounds,
+    rounds_of,
     step_times,
     steps_run,
     timed_steps,
@@ -101,40 +105,47 @@ def _loop(record: MeasuredRecord, step_s: float) -> dict[str, Any]:
 
 def _times(record: MeasuredRecord) -> dict[str, Any]:
     timing = record.timing
-    rounds = flat([one.rounds for one in timing.sets])
-    row = _step_times(timing)
+    rounds, counted = flat(rounds_of(timing)), counted_rounds(timing)
+    row = _step_times(timing, counted)
     if comparison.is_latency(timing):
-        calls = flat([[*timed.lead_in_ms, *(timed.calls_ms or [])] for timed in rounds])
+        calls = flat(
+            [
+                [*timed.lead_in_ms, *(timed.calls_ms or [])]
+                for timed in flat(only(counted, rounds_of(timing)))
+            ]
+        )
         row |= {"step_min_ms": min(calls), "step_max_ms": max(calls)}
         row["step_p95_ms"] = float(np.percentile(calls, 95))
     return row | {
         "sets": len(timing.sets),
         "rounds": len(rounds),
+        "quiet_rounds": sum(flat(quiet_rounds(timing))),
         "longest_run": max(steps_run(one) for one in timing.sets),
         "pairing": timing.pairing,
         "load_cores": max(0.0, fmean(timed.load for timed in rounds)),
-        "under_load": fmean(flat(busy_rounds(record, timing))) >= UNDER_LOAD,
+        "under_load": fmean(flat(only(counted, busy_rounds(record, timing)))) >= UNDER_LOAD,
         "timed_s": record.time_spent.timed_s if record.time_spent else None,
         "spent_s": record.spent_s,
     }
 
 
-def _step_times(timing: Timing) -> dict[str, Any]:
+def _step_times(timing: Timing, counted: list[list[bool]]) -> dict[str, Any]:
     """The step and its phases: means over a long run, or for latency the medians."""
-    rounds = flat([one.rounds for one in timing.sets])
+    rounds = flat(only(counted, rounds_of(timing)))
     steps = flat([timed_steps(timed) or [timed.step_ms] for timed in rounds])
     row = _quartiles(steps)
     estimate = comparison.mean_step(timing)
     mean_ms = estimate.value if estimate else 0.0
-    phases = {phase_column(name): flat(sets) for name, sets in phase_times(timing).items()}
+    phases = {
+        phase_column(name): flat(only(counted, sets)) for name, sets in phase_times(timing).items()
+    }
     if comparison.is_latency(timing) and not timing.every:
         row |= {"step_ms": row["step_median_ms"], "step_mean_ms": mean_ms}
         return row | {column: median(times) for column, times in phases.items()}
     # Each phase has the share of the step that it had in the rounds.
-    weights = comparison.step_weights(timing).tolist()
-    in_rounds_ms = fmean(flat(step_times(timing)), weights)
+    in_rounds_ms = fmean(flat(only(counted, step_times(timing))))
     scale = mean_ms / in_rounds_ms if in_rounds_ms > 0 else 1
-    means = {column: scale * fmean(times, weights) for column, times in phases.items()}
+    means = {column: scale * fmean(times) for column, times in phases.items()}
     return row | {"step_ms": mean_ms} | means
 
 
@@ -158,6 +169,9 @@ def _comparison(record: MeasuredRecord) -> dict[str, Any]:
         row["memory_ratio"] = record.memory.peak_bytes / baseline.peak_bytes
     else:
         row["memory_ratio_reason"] = "the baseline holds no tensor"
+    row["interval_level"] = comparison.level(record.timing)
+    if row["verdict"] == "unclear":
+        row["verdict_reason"] = _why_unclear(record) if ratio.low else reason
     if unlike := work.why_unlike(record):
         row |= _unknown(["verdict"], unlike)
     if unit := work.shared_unit(record):
@@ -177,10 +191,18 @@ def _ratios(record: MeasuredRecord, other: Timing) -> tuple[dict[str, stats.Esti
     found |= {f"{n}_": comparison.ratio_of(phases[n], others[n], own, other) for n in names}
     ratios: dict[str, stats.Estimate] = _known(found)
     for whose, timing, partner in (("the step", own, other), ("the baseline", other, own)):
-        if cause := steadiness.why_unsteady(timing, partner):
+        if cause := steadiness.why_no_level(timing, partner):
             bare = {prefix: stats.Estimate(e.value, None, None) for prefix, e in ratios.items()}
             return bare, f"{whose} has no steady time: {cause}"
     return ratios, f"an interval needs more than {len(own.sets)} set{'s' * (len(own.sets) > 1)}"
+
+
+def _why_unclear(record: MeasuredRecord) -> str:
+    timing = record.timing
+    quiet = flat(quiet_rounds(timing, record.paired_timing or timing))
+    if fmean(quiet) < 1 - UNDER_LOAD:
+        return f"other processes disturbed {1 - fmean(quiet):.0%} of the rounds"
+    return f"the times scatter too much for {len(quiet):,} rounds in {len(timing.sets)} sets"
 
 
 def _baseline_ratios(record: MeasuredRecord) -> dict[str, Any]:

@@ -8,9 +8,11 @@ import numpy as np
 from mlbench.results import uneven
 from mlbench.results.schema import Timing
 from mlbench.results.stats import Array
+from mlbench.results.steps import only, quiet_rounds, rounds_of
 
 _LEAST_CHANGE = 1.1  # from a process's first round to its last
 _CERTAIN_T = 5
+_SMOOTH = 0.9  # a machine that changes its pace once gives a rank correlation of 0.87 at most
 _FEWEST_ROUNDS = 6
 
 
@@ -34,57 +36,64 @@ def why_unsteady(timing: Timing, partner: Timing | None) -> str | None:
     return None
 
 
+def why_no_level(timing: Timing, partner: Timing | None) -> str | None:
+    """Like `why_unsteady`, and also for a step that was still warming up."""
+    found = trend(timing, partner)
+    if found and found.factor < 1:
+        return f"it was still warming up, by {1 / found.factor:.2f}× over {found.steps:,} steps"
+    return why_unsteady(timing, partner)
+
+
 def trend(timing: Timing, partner: Timing | None) -> Trend | None:
     """A change with the age of the process, as against one of the machine's pace.
 
-    The machine's changes fall on the partner too, and do not start again with each process.
+    It must come back in a fresh process. It must also show against the partner, unless it is so
+    smooth and so regular that no machine would mimic it.
     """
-    longest = max(range(len(timing.sets)), key=lambda index: len(timing.sets[index].rounds))
-    rounds = timing.sets[longest].rounds
-    if len(rounds) < _FEWEST_ROUNDS:
+    partner = partner if timing.pairing == "tight" else None
+    quiet = quiet_rounds(*filter(None, (timing, partner)))
+    own = _logs(timing, quiet)
+    if not (change := _change_with_age(own)):
         return None
-    own = _logs(timing)
-    change = _change(own[longest])
-    if abs(change) < math.log(_LEAST_CHANGE):
-        return None
-    found = Trend(math.exp(change), sum(timed.steps + len(timed.lead_in_ms) for timed in rounds))
-    direction = math.copysign(1, change)
-    if partner and timing.pairing == "tight":
-        paired = direction * (own[longest] - _logs(partner)[longest])
-        if _change(paired) > max(math.log(_LEAST_CHANGE), abs(change) / 2) and _rises(paired):
-            return found if _distance_of_starts(own, longest, 50) < abs(change) / 2 else None
-    others = [direction * logs for logs in own if len(logs) >= 4]
-    repeats = len(others) > 1 and np.mean([_change(logs) > 0 for logs in others]) > 0.85
-    is_smooth = _rank_correlation(direction * own[longest]) > 0.9
-    certain = repeats and is_smooth and _rises(direction * own[longest])
-    return found if certain and _distance_of_starts(own, longest, 80) < abs(change) / 4 else None
+    longest = max(only(quiet, rounds_of(timing)), key=len)
+    found = Trend(
+        math.exp(change), longest[-1].first_step + longest[-1].steps - longest[0].first_step
+    )
+    if partner:
+        paired = [a - b for a, b in zip(own, _logs(partner, quiet), strict=True)]
+        if _change_with_age(paired) * change > 0:
+            return found
+    long_enough = [logs * math.copysign(1, change) for logs in own if len(logs) >= _FEWEST_ROUNDS]
+    is_regular = len(long_enough) > 1 and all(_change(logs) > 0 for logs in long_enough)
+    return found if is_regular and _rank_correlation(max(long_enough, key=len)) > _SMOOTH else None
 
 
-def _logs(timing: Timing) -> list[Array]:
-    return [np.log(np.maximum(times, 1e-9)) for times in uneven.long_run_times(timing)]
+def _logs(timing: Timing, flags: list[list[bool]]) -> list[Array]:
+    return [np.log(np.maximum(times, 1e-9)) for times in only(flags, uneven.long_run_times(timing))]
+
+
+def _change_with_age(sets: list[Array]) -> float:
+    """That of the longest set, if it is certain and the others begin where it began. Or else 0."""
+    if len(sets) < 2:
+        return 0
+    longest, *others = sorted(sets, key=len, reverse=True)
+    if len(longest) < _FEWEST_ROUNDS or abs(change := _change(longest)) < math.log(_LEAST_CHANGE):
+        return 0
+    correlation = _rank_correlation(longest)
+    t = abs(correlation) * math.sqrt((len(longest) - 2) / max(1 - correlation**2, 1e-9))
+    later_start = np.median([np.median(logs[:3]) for logs in others]) - np.median(longest[:3])
+    return change if t > _CERTAIN_T and later_start / change < 0.5 else 0
 
 
 def _change(logs: Array) -> float:
     """From the first round to the last, along the line through the first and last thirds."""
-    third = max(1, len(logs) // 3)
+    third = len(logs) // 3
     rise = np.median(logs[-third:]) - np.median(logs[:third])
     return float(rise * (len(logs) - 1) / (len(logs) - third))
 
 
 def _rank_correlation(logs: Array) -> float:
     """Spearman's, with the order of the rounds."""
-    ranks = [(logs < value).sum() + (logs == value).sum() / 2 for value in logs]
-    return float(np.corrcoef(ranks, np.arange(len(logs)))[0, 1]) if np.ptp(logs) else 0
-
-
-def _rises(logs: Array) -> bool:
-    correlation = _rank_correlation(logs)
-    t = correlation * math.sqrt((len(logs) - 2) / max(1 - correlation**2, 1e-9))
-    return t > _CERTAIN_T
-
-
-def _distance_of_starts(logs: list[Array], longest: int, percentile: float) -> float:
-    """How far the other processes begin from where the longest began."""
-    starts = [np.median(times[:3]) for times in logs]
-    distances = [float(abs(s - starts[longest])) for i, s in enumerate(starts) if i != longest]
-    return float(np.percentile(distances or [0], percentile))
+    ordered = np.sort(logs)
+    ranks = ordered.searchsorted(logs, "left") + ordered.searchsorted(logs, "right")
+    return float(np.corrcoef(ranks, np.arange(len(logs)))[0, 1])

@@ -1,5 +1,7 @@
 """The times in a `Timing`: by round, by phase and by step."""
 
+from collections.abc import Sequence
+from itertools import compress
 from statistics import fmean
 from typing import TypeVar
 
@@ -7,22 +9,50 @@ from mlbench.results.schema import Round, TimedSet, Timing
 
 T = TypeVar("T")
 
+_WAITED = 0.1  # the share of a slice that a thread was ready and had no core
+_OTHERS_CORES = 0.1  # the kernel counts their time in ticks, so less may be none
+_FEWEST_QUIET = 4  # rounds
+
+
+def quiet_rounds(*timings: Timing) -> list[list[bool]]:
+    """For each round of each set, whether no neighbour took a core from any of these sides."""
+    sides = [
+        [[_is_quiet(r, timing) for r in one.rounds] for one in timing.sets] for timing in timings
+    ]
+    return [list(map(all, zip(*one, strict=True))) for one in zip(*sides, strict=True)]
+
+
+def _is_quiet(timed: Round, timing: Timing) -> bool:
+    """A wait is the step's own if nobody else ran. Those of its helpers are not known."""
+    may_have_waited = timing.helpers or timed.waited is None or timed.waited > _WAITED
+    return not (may_have_waited and timed.load > _OTHERS_CORES)
+
+
+def counted_rounds(*timings: Timing) -> list[list[bool]]:
+    """The quiet rounds, or on a machine that was always busy, all."""
+    quiet = quiet_rounds(*timings)
+    return quiet if sum(flat(quiet)) >= _FEWEST_QUIET else [[True] * len(one) for one in quiet]
+
+
+def only(flags: Sequence[Sequence[bool]], sets: Sequence[Sequence[T]]) -> list[list[T]]:
+    """The values of the flagged rounds, in the sets that have any."""
+    return [[*compress(one, own)] for one, own in zip(sets, flags, strict=True) if any(own)]
+
+
+def rounds_of(timing: Timing) -> list[list[Round]]:
+    return [one.rounds for one in timing.sets]
+
 
 def step_times(timing: Timing) -> list[list[float]]:
     """Each round's milliseconds per step, with its share of the declared periodic work."""
-    times = []
-    for one in timing.sets:
-        periodic = sum(_periodic_shares(timing, one).values())
-        times.append([timed.step_ms + periodic for timed in one.rounds])
-    return times
+    periodic = sum(_periodic_shares(timing).values())
+    return [[timed.step_ms + periodic for timed in one.rounds] for one in timing.sets]
 
 
 def phase_times(timing: Timing) -> dict[str, list[list[float]]]:
     """Each phase's milliseconds per step, by set and round."""
-    sets = []
-    for one in timing.sets:
-        periodic = _periodic_shares(timing, one)
-        sets.append([timed.phases_ms | periodic for timed in one.rounds])
+    periodic = _periodic_shares(timing)
+    sets = [[timed.phases_ms | periodic for timed in one.rounds] for one in timing.sets]
     names = dict.fromkeys(name for phases in flat(sets) for name in phases)
     return {name: [[phases.get(name, 0.0) for phases in one] for one in sets] for name in names}
 
@@ -47,10 +77,10 @@ def steps_run(one: TimedSet) -> int:
     return max(timed.first_step + timed.steps for timed in one.rounds)
 
 
-def by_step_number(one: TimedSet) -> dict[int, float]:
+def by_step_number(rounds: Sequence[Round]) -> dict[int, float]:
     """The milliseconds of each step in a process's rounds, the lead-ins' too. The first is 0."""
     times: dict[int, float] = {}
-    for timed in one.rounds:
+    for timed in rounds:
         if timed_steps(timed):
             first = timed.first_step - len(timed.lead_in_ms)
             times |= dict(enumerate([*timed.lead_in_ms, *timed_steps(timed)], first))
@@ -62,12 +92,14 @@ def flat(sets: list[list[T]]) -> list[T]:
     return [value for rounds in sets for value in rounds]
 
 
-def _periodic_shares(timing: Timing, own: TimedSet) -> dict[str, float]:
-    """Each periodic phase's milliseconds per step. A set that never ran it takes the others'."""
-    shares = {}
-    for name, every in timing.every.items():
-        samples = own.periodic_ms.get(name)
-        samples = samples or flat([one.periodic_ms.get(name, []) for one in timing.sets])
-        if samples:
-            shares[name] = fmean(samples) / every
-    return shares
+def periodic_samples(timing: Timing) -> dict[str, list[float]]:
+    """For each periodic phase that ran, what a step's share of it was on each occasion."""
+    shares = {
+        name: [ms / every for one in timing.sets for ms in one.periodic_ms.get(name, [])]
+        for name, every in timing.every.items()
+    }
+    return {name: samples for name, samples in shares.items() if samples}
+
+
+def _periodic_shares(timing: Timing) -> dict[str, float]:
+    return {name: fmean(samples) for name, samples in periodic_samples(timing).items()}

@@ -9,15 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from mlbench.results.schema import TimedSet, Timing
-from mlbench.results.steps import by_step_number, step_times, timed_steps
+from mlbench.results.steps import (
+    by_step_number,
+    counted_rounds,
+    only,
+    quiet_rounds,
+    rounds_of,
+    step_times,
+)
 
 SLOW = 1.3  # times the median: the least that makes a slow step
 VERY_SLOW = 3.0  # more than the machine's own changes of pace
 _MOST_CYCLES = 3  # as in logging, evaluating and saving
 _UNEVEN_SHARE = 0.04  # of the time, in very slow steps
-_REPEATS = 0.5  # the correlation from which processes are slow at the same steps
-_FEWEST_SHARED_STEPS = 12
-_UNDISTURBED = 0.2  # the most of its time that a slice waits for a core
+_FEWEST_STEPS = 8
 
 Series = dict[int, float]  # milliseconds by step number
 
@@ -50,7 +55,7 @@ def long_run_times(timing: Timing) -> list[list[float]]:
 
 def find_cycles(timing: Timing) -> list[Cycle]:
     """The regular slow steps, the costliest first."""
-    series = [by_step_number(one) for one in timing.sets]
+    series = [*map(by_step_number, only(counted_rounds(timing), rounds_of(timing)))]
     cycles: list[Cycle] = []
     while len(cycles) < _MOST_CYCLES and (cycle := _costliest_cycle(series)):
         cycles.append(cycle)
@@ -64,7 +69,7 @@ def _spread(times: Series, cycles: list[Cycle]) -> Series:
 
 def _costliest_cycle(series: list[Series]) -> Cycle | None:
     longest = max(series, key=len)
-    if len(longest) < 8:
+    if len(longest) < _FEWEST_STEPS:
         return None
     usual = float(np.percentile(list(longest.values()), 40))  # below a slow step of one in two
     for period, remainder in _regular_slow_steps(longest, usual):
@@ -98,49 +103,21 @@ def _regular_slow_steps(times: Series, usual: float) -> Iterator[tuple[int, int]
 def needs_long_run(timing: Timing) -> bool:
     """Whether its mean rests on irregular slow steps, which only a long run samples well."""
     cycles = find_cycles(timing)
-    times = [
-        ms + sum(cycle.spread_ms(step) for cycle in cycles)
-        for one in timing.sets
-        for timed in one.rounds
-        if (timed.waited or 0) < _UNDISTURBED or timing.helpers
-        for step, ms in enumerate(timed_steps(timed) or [timed.step_ms], timed.first_step)
-    ]
-    if len(times) < 8:
+    series = map(by_step_number, only(quiet_rounds(timing), rounds_of(timing)))
+    times = [ms for one in series for ms in _spread(one, cycles).values()]
+    if len(times) < _FEWEST_STEPS:
         return False
     usual = median(times)
-    slow_ms = sum(ms - usual for ms in times if ms > VERY_SLOW * usual)
-    return slow_ms > _UNEVEN_SHARE * sum(times) or shared_variance(timing) > 0.005**2
+    return sum(ms - usual for ms in times if ms > VERY_SLOW * usual) > _UNEVEN_SHARE * sum(times)
 
 
-def shared_variance(timing: Timing) -> float:
-    """The relative variance of the mean that comes of processes being slow at the same steps.
-
-    Seeded draws and a fixed order of batches repeat in every process, so that a second process
-    adds nothing new about the steps that the first has run.
-    """
-    series = sorted((by_step_number(one) for one in timing.sets), key=len, reverse=True)
-    if len(series) < 2 or len(series[1]) < _FEWEST_SHARED_STEPS:
-        return 0
-    cycles = find_cycles(timing)
-    longest, *others = (_spread(times, cycles) for times in series)
-    # Changes from one step to the next, in which the machine's slower swings cancel.
-    changes = np.array(
-        [
-            (longest[step] - longest[step - 1], times[step] - times[step - 1])
-            for times in others
-            for step in times
-            if step in longest and step - 1 in longest and step - 1 in times
-        ]
-    )
-    if len(changes) < _FEWEST_SHARED_STEPS or not changes.std(axis=0).all():
-        return 0
-    correlation = np.corrcoef(changes.T)[0, 1]
-    if correlation < max(_REPEATS, 3.5 / np.sqrt(len(changes))):
-        return 0
-    values = np.array(list(longest.values()))
-    runs = np.array(list(Counter(step for times in series for step in times).values()))
-    repeated = (runs * (runs - 1)).sum() / runs.sum() ** 2
-    return float(correlation * values.var() / values.mean() ** 2 * repeated)
+def is_warming(one: TimedSet) -> bool:
+    """Whether its rounds are still getting quicker, as while cuDNN plans each new shape."""
+    times = [timed.step_ms for timed in one.rounds]
+    if len(times) < _FEWEST_STEPS:
+        return False
+    first, middle, last = (np.median(part) for part in np.array_split(times, 3))
+    return bool(first > SLOW * middle and middle > SLOW * last)
 
 
 def slow_start(one: TimedSet) -> int:

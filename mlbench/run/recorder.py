@@ -15,7 +15,7 @@ from mlbench.engine.schedule import Scheduler
 from mlbench.engine.starting import SourceWatch, Starter
 from mlbench.launch.host import describe_environment
 from mlbench.launch.launcher import Launcher
-from mlbench.results import advice, comparison, schema, stats, work
+from mlbench.results import advice, comparison, schema, work
 from mlbench.results.folder import Folder
 from mlbench.results.schema import (
     POWER_CAP,
@@ -198,6 +198,7 @@ def make_record(measurement: Measurement, sweep: SweepInfo, environment: Environ
     record.warnings += revisions.warnings(measurement)
     if measurement.earlier:
         _add_earlier_sets(record, measurement, measurement.earlier)
+    record.interval = schema.Interval(comparison.level(record.timing), "a set of fresh processes")
     record.counts = work.counts(record.timing)
     if record.baseline and record.baseline.timing:
         record.baseline.counts = work.counts(record.baseline.timing)
@@ -257,7 +258,6 @@ def _measured(measurement: Measurement, shared: dict[str, Any]) -> MeasuredRecor
             compile_cache=None if probe.compile_s is None else "cold",
             probe_steps_ms=probe.steps_ms,
         ),
-        interval=schema.Interval(stats.LEVEL, "a set of fresh processes"),
         time_spent=replace(measurement.time_spent),
         **shared,
     )

@@ -6,6 +6,7 @@ which answers the commands that step it or ask it something.
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
@@ -13,8 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from mlbench.core import protocol
+from mlbench.core.command import Board
 from mlbench.core.config import Config
 from mlbench.worker import cuda, torch_private
+from mlbench.worker.clock import CLOCKS, PausedClock
 from mlbench.worker.devices import describe_machine, list_packages
 from mlbench.worker.estimate import predict
 from mlbench.worker.imports import ImportLog, preload
@@ -89,7 +92,12 @@ class Responder:
         host_cap: int | None,
         host_free: int | None,
         rank: dict[str, Any] | None,
+        board: str | None,
     ) -> protocol.DeviceMemory | None:
+        if board:  # before the user's code binds them, since a step may go by the clock too
+            shared = Board(Path(board))
+            for name in CLOCKS:
+                setattr(time, name, PausedClock(name, shared))
         if rank is None:
             self._setup = configure(config, pickled, cache)
         else:

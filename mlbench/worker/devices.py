@@ -26,7 +26,7 @@ from mlbench.worker.torch_private import has_real_storage, is_fake, record_opera
 
 T = TypeVar("T")
 
-_EVENT_BYTES = 1024  # that the profiler takes to record one allocation
+_EVENT_BYTES = 2048  # that the profiler takes to record one allocation
 _FLUSH_S = 0.5
 
 

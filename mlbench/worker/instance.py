@@ -30,7 +30,7 @@ from mlbench.worker.drift import numbers_in
 from mlbench.worker.flops import flops_of_steps
 from mlbench.worker.hooks import Hooks
 from mlbench.worker.precision import ProductWatch, enforce
-from mlbench.worker.processes import BacklogWatch, HelperWatch, core_waits_s, release_free_memory
+from mlbench.worker.processes import BacklogWatch, HelperWatch, WaitWatch, release_free_memory
 from mlbench.worker.ranks import collectives_so_far
 from mlbench.worker.setup import Setup, build_workload, seed, tf32_in_use
 from mlbench.worker.timing import Steps, Timer, run_steps, trace
@@ -39,7 +39,7 @@ from mlbench.worker.weights import count_weights
 
 WARMUP_STEPS = 32  # enough to see the end of a slow start of 20
 LONG_STEP_S = 0.25  # a longer step is not warmed up: its first set shows whether it had settled
-STARTUP_STEPS = 3  # DDP rebuilds its buckets in the second. CUDA graphs first replay in the third
+COMPILED_WARMUP_STEPS = 2  # CUDA graphs are recorded on the second step, and replayed on the third
 _EVEN_PEAKS = 1.005
 LEAST_GROWTH_BYTES = 4096
 _MODULE_BYTES = 128 * 2**10  # of host memory, for each module that is imported
@@ -105,11 +105,10 @@ class Instance:
 
     def time_slice(self, steps: int, lead_in: int) -> Steps[Slice]:
         self._setup.device.reset_high_water()
-        before, began = core_waits_s(), time.perf_counter()
+        waits, began = WaitWatch(), time.perf_counter()
         timed = yield from self.timer.time(steps, lead_in)
-        after, elapsed_s = core_waits_s(), time.perf_counter() - began
-        if waits := [after[thread] - before[thread] for thread in before.keys() & after.keys()]:
-            timed.waited = round(min(1, max(waits) / elapsed_s), 4)
+        if (waited_s := waits.longest_s()) is not None:
+            timed.waited = round(min(1, waited_s / (time.perf_counter() - began)), 4)
         self._longest_step_s = max(self._longest_step_s, timed.step_ms / 1000)
         timed.high_water = self._setup.device.high_water()
         timed.counts = {unit: steps * count for unit, count in self.hooks.counts().items()}
@@ -167,25 +166,29 @@ class Instance:
     def probe(self, built: Built, asked: RunProbe) -> Steps[Probe]:
         """Warm up, and run one or more steady steps."""
         setup, device, any_rank = self._setup, self._setup.device, self._setup.any_rank
+        most = min(WARMUP_STEPS, WARMUP_STEPS if asked.most_warmup is None else asked.most_warmup)
         with device.watch_memory() as startup:
             helpers, collectives = HelperWatch(), collectives_so_far()
-            first = yield from self.time_one_step()
-            most = WARMUP_STEPS if asked.most_warmup is None else asked.most_warmup
-            deadline = time.monotonic() + asked.seconds
-            warmup = yield from self._settle([first], min(most, STARTUP_STEPS - 1), deadline)
-        warming = startup
-        if len(warmup) == STARTUP_STEPS - 1:
-            with device.watch_memory() as warming:
-                warmup = yield from self._settle(
-                    [first, *warmup], min(most, WARMUP_STEPS), deadline
-                )
+            first, warmup = (yield from self.time_one_step()), []
+            for _ in range(min(most, COMPILED_WARMUP_STEPS) * any_rank(compiled_graphs() > 0)):
+                warmup.append((yield from self.time_one_step()))
         if torch_private.compiled_graphs():  # the compiler has processes and threads of its own
             helpers = HelperWatch()
         with device.watch_memory() as first_steady:
             steady = [(yield from self.time_one_step())]
+        before_steady, peaks = startup, []
+        if len(warmup) < most and not any_rank(steady[0].step_ms > 1000 * LONG_STEP_S):
+            # That step was warm-up after all: DDP, for one, rebuilds its buckets in it.
+            warmup += steady
+            startup.peak, started = max(startup.peak, first_steady.peak), len(warmup)
+            with device.watch_memory() as before_steady:
+                yield from self._settle(warmup, most, asked.seconds)
+            peaks += [before_steady.peak] * (len(warmup) > started)
+            with device.watch_memory() as first_steady:
+                steady = [(yield from self.time_one_step())]
         with device.watch_memory() as later_steady:
             # A long step runs again only to tell a leak from a buffer that was made late.
-            if warmup or any_rank(first_steady.live - warming.live > LEAST_GROWTH_BYTES):
+            if warmup or any_rank(first_steady.live - before_steady.live > LEAST_GROWTH_BYTES):
                 steady.append((yield from self.time_one_step()))
             while any_rank(awaits_periodic(self.timer.every, steady)):
                 steady.append((yield from self.time_one_step()))
@@ -198,10 +201,8 @@ class Instance:
             raise UserError("compile is on, but the class compiled nothing. Call torch.compile.")
         later_growth = (later_steady.live - first_steady.live) // max(1, len(steady) - 1)
         # Growth twice in a row, since a buffer that is made late grows once.
-        growth = min(first_steady.live - warming.live, later_growth)
-        peaks = [first_steady.peak]
-        peaks += [warming.peak] * (len(warmup) >= STARTUP_STEPS)
-        peaks += [later_steady.peak] * (len(steady) > 1)
+        growth = min(first_steady.live - before_steady.live, later_growth)
+        peaks += [first_steady.peak, *[later_steady.peak] * (len(steady) > 1)]
         is_uneven = max(peaks) > _EVEN_PEAKS * min(peaks) and not self.timer.every
         hooks, weights = self.hooks, count_weights()
         packed_bytes = weights.packed_bytes if device.torch_device.type == HOST.name else 0
@@ -235,17 +236,13 @@ class Instance:
             overhead_bytes=overhead_bytes + (_COMPILER_BYTES if compiled else 0),
         )
 
-    def _settle(self, steps: list[Slice], most: int, deadline: float) -> Steps[list[Slice]]:
-        """Step on until the first of `steps` has `most` after it. Returns those."""
-        any_rank = self._setup.any_rank
-        fewest = STARTUP_STEPS if any_rank(compiled_graphs() > 0) else 1
-        while len(steps) <= most:
-            last_s = steps[-1].step_ms / 1000
-            is_late = len(steps) > 1 and time.monotonic() + last_s >= deadline
-            if len(steps) >= fewest and any_rank(last_s > LONG_STEP_S or is_late):
+    def _settle(self, warmup: list[Slice], most: int, seconds: float) -> Steps[None]:
+        deadline = time.monotonic() + seconds
+        while len(warmup) < most:
+            last_s = warmup[-1].step_ms / 1000
+            if self._setup.any_rank(time.monotonic() + last_s >= deadline):
                 break
-            steps.append((yield from self.time_one_step()))
-        return steps[1:]
+            warmup.append((yield from self.time_one_step()))
 
 
 _ANSWERS: dict[type, Callable[..., Any]] = {

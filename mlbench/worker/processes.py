@@ -23,6 +23,7 @@ from typing import Any
 _FEWEST_WAITING = 4  # items; a pipeline holds a few
 _LEAST_GROWTH = 0.03  # items a step
 _WATCH_S = 0.02
+_WORKING_SHARE = 0.05  # of the busiest thread's time on a core
 _PROGRESS_BARS = ("TMonitor", "_RefreshThread")  # the threads of tqdm and rich, which only draw
 
 
@@ -130,9 +131,21 @@ def release_free_memory() -> None:
         trim(0)
 
 
-def core_waits_s() -> dict[str, float]:
-    """How long each thread of this process has waited for a core. Only Linux says."""
-    return {task: wait / 1e9 for task, (_, wait) in _scheduler_times(os.getpid()).items()}
+class WaitWatch:
+    """How long this process's threads wait for a core. Only Linux says."""
+
+    def __init__(self) -> None:
+        self._before = _scheduler_times(os.getpid())
+
+    def longest_s(self) -> float | None:
+        """Of the threads that did any work: a stop also wakes the idle ones, for a moment."""
+        spent = [
+            (ran - self._before[task][0], waited - self._before[task][1])
+            for task, (ran, waited) in _scheduler_times(os.getpid()).items()
+            if task in self._before
+        ]
+        least = _WORKING_SHARE * max((ran for ran, _ in spent), default=0)
+        return max((waited / 1e9 for ran, waited in spent if ran >= least), default=None)
 
 
 def _scheduler_times(pid: int) -> dict[str, tuple[int, int]]:

@@ -9,6 +9,7 @@ from conftest import column
 
 from mlbench.core.protocol import Build, Configure, RunProbe
 from mlbench.report.answer import answer
+from mlbench.report.table import table
 
 
 def builds(fake, ms):
@@ -34,7 +35,7 @@ def test_a_costly_build_is_paid_twice_and_its_interval_allows_for_the_offset(sim
     fake.build_s = 10
     row = simulate("+sweep.ms=300,450").results[1].values
     assert builds(fake, 300) == builds(fake, 450) == row["sets"] == 2
-    assert row["ratio_high"] / row["ratio"] == pytest.approx(1.0425, abs=0.001)  # 1.96 × 3% ÷ √2
+    assert row["ratio_high"] / row["ratio"] == pytest.approx(1.0328, abs=0.001)  # 4.30 × 1.5% ÷ 2
 
 
 def test_a_probe_that_does_not_fit_beside_a_kept_worker_is_run_alone(simulate, fake):
@@ -70,6 +71,8 @@ def test_a_larger_budget_adds_rounds_and_the_advice_decides(simulate, fake):
     assert outcome.results[1].values["verdict"] == "same"
     assert "measure." not in " ".join(answer(outcome.results))
     assert not list(outcome.folder.rglob("*.replaced-*"))
+    headers = [column.header for run in table(outcome.results).columns for column in run]
+    assert "99% interval" in headers and "95% interval" not in headers
 
 
 def test_nothing_is_added_for_the_same_budget_or_to_a_narrow_interval(simulate, fake):

@@ -156,3 +156,21 @@ def test_real_helpers_are_seen_and_a_growing_queue_is_named(run):
     assert ["unsteady" in kinds(result) for result in results] == [False, False, False, True, False]
     assert "queue only grows" in results[3].values["warnings"]
     assert column(results, "verdict")[3] == "unclear"
+
+
+def test_a_step_that_is_still_warming_up_gets_no_verdict(simulate, fake):
+    result = against_steady(simulate, fake, lambda n: 15 + 100 * math.exp(-n / 150))
+    assert result.values["verdict"] == "unclear"
+    assert "still warming up" in result.values["verdict_reason"]
+
+
+def test_a_neighbours_bursts_leave_steady_work_steady_and_its_time_right(simulate, fake):
+    def step_ms(worker):
+        is_busy = fake.now % 5.3 > 2.9
+        fake.neighbour_cores, worker.waited = 2 * is_busy, 0.5 * is_busy
+        return worker.sweep["ms"] * (8 if is_busy else 1)
+
+    fake.step_ms = step_ms
+    for result in simulate("+sweep.ms=60,90").results:
+        assert result.values["step_ms"] == pytest.approx(result.labels["ms"], rel=0.01)
+        assert not kinds(result) & {"unsteady", "unsettled"}

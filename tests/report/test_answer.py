@@ -11,6 +11,12 @@ from mlbench.results.rows import read_folder
 OLD = point({"v": "old"})
 
 
+@pytest.fixture(autouse=True)
+def _exact_intervals(monkeypatch):
+    """So that sets which agree give an interval of no width."""
+    monkeypatch.setattr("mlbench.results.stats.PRIOR_OFFSET", 1e-12)
+
+
 @pytest.fixture
 def said(tmp_path):
     return lambda *points: " ".join(answer(saved_results(tmp_path, *points)))

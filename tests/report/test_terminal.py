@@ -29,14 +29,14 @@ def faster(**parts):
 def test_every_spread_is_named(printed):
     table = one_line(printed(BASE, point({"v": "new"}, [0.495, 0.5, 0.505])))
     assert "±" not in table and "95% interval over 3 sets of fresh processes" in table
-    assert "0.500 0.486–0.515 faster" in table
+    assert "0.500 0.478–0.523 faster" in table
 
 
 def test_unequal_work_is_compared_by_throughput(printed):
     small = point({"samples": 1}) | {"counts": {"samples": 1}}
     large = point({"samples": 3}, [1.5] * 3) | {"counts": {"samples": 3}}
     table = one_line(printed(small, large))
-    assert "200 2.000 2.000–2.000 faster" in table
+    assert "200 2.000 1.968–2.032 faster" in table
     assert "slower" not in table and "No room for step ratio." in table
     assert "Best throughput of the points that fit: samples=3, at 200 samples/s" in table
 
@@ -126,7 +126,7 @@ def test_a_compared_phase_keeps_its_time_when_room_is_short(printed):
         own["config"]["rules"]["compare_phases"] = ["backward"]
     table = printed(*points)
     assert re.search(r"^b+ .* 2\.50\b", table, re.MULTILINE)
-    assert "0.500 0.500–0.500 faster" in one_line(table) and "No room for step ratio" in table
+    assert "0.500 0.492–0.508 faster" in one_line(table) and "No room for step ratio" in table
 
 
 def test_a_streams_waits_and_drift_get_room_before_the_whole_steps_rate(tmp_path, capsys):

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 from report_support import point, saved_results
 
@@ -69,17 +67,6 @@ def test_a_periodic_phase_that_never_ran_is_flagged(quiet):
 def test_growing_memory_is_flagged(quiet):
     quiet.memory.growth_bytes = 2**20
     assert "grows by 1 MiB" in said(quiet)["growth"]
-
-
-def test_a_ratio_that_depends_on_load(quiet):
-    even = copy.deepcopy(quiet)
-    for record, own in ((quiet, 30.0), (even, 40.0)):
-        for timing, ms in ((record.timing, own), (record.baseline.timing, 20.0)):
-            for one in timing.sets:
-                for timed in one.rounds[1:3]:
-                    timed.step_ms, timed.load = ms, 1.0
-    assert "is 2 in quiet rounds and 1.5 in busy" in said(quiet)["load_dependent"]
-    assert set(said(even)) == {"load"} and "50% of the rounds" in said(even)["load"]
 
 
 def test_more_threads_than_the_quota_matter_only_on_the_host(quiet):

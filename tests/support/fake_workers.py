@@ -78,6 +78,8 @@ class FakeServer(Launcher):
 
 
 class FakeWorker:
+    has_short_turns = False
+
     def __init__(self, server, pid):
         self.server, self.pid, self.pids = server, pid, [pid]
         self.cap, self.peak_bytes, self.ended, self.has_failed = None, 0, False, False
@@ -190,10 +192,11 @@ class FakeWorker:
 
     def _probe(self, seconds):
         self._build()
-        times = self._run(1)
-        while len(times) < 33 and sum(times) < 1000 * seconds and times[-1] < 250:
-            times += self._run(1)
-        times += self._run(min(2, len(times)))
+        times = self._run(2)
+        if times[-1] < 250:
+            while len(times) < 33 and sum(times[2:]) + times[-1] < 1000 * seconds:
+                times += self._run(1)
+            times += self._run(2)
         return protocol.Probe(
             **{"build_s": self.server.build_s, "first_step_ms": times[0], "steps_ms": times},
             **dict.fromkeys(["startup_peak_bytes", "peak_bytes"], self.peak_bytes),

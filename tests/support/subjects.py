@@ -270,3 +270,30 @@ class Filling:
     def step(self):
         time.sleep(self.ms / 1000)
         self.kept.append(torch.ones(2**18 // 10))
+
+
+class Timed:
+    """It computes for 150 ms by the clock, and then sleeps."""
+
+    def __init__(self, sleep_ms):
+        self.sleep_ms, self.continued = sleep_ms, []
+        signal.signal(signal.SIGCONT, lambda *_: self.continued.append(None))
+
+    def step(self):
+        self.continued.clear()
+        end = time.perf_counter() + 0.15
+        while time.perf_counter() < end:
+            pass
+        self.interruptions = len(self.continued)
+        time.sleep(self.sleep_ms / 1000)
+
+    def facts(self):
+        return {"interruptions": self.interruptions, "cores": len(os.sched_getaffinity(0))}
+
+
+class SlowFirst:
+    seconds = 0.3
+
+    def step(self):
+        time.sleep(self.seconds)
+        self.seconds = 0

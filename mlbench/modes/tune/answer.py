@@ -7,7 +7,7 @@ from mlbench.core import point
 from mlbench.core.config import has_own_setup, show
 from mlbench.modes.tune.state import Drift, Tuning, is_latency, speedup, speedup_over
 from mlbench.report import text
-from mlbench.report.text import INTERVAL, has_telling_memory_ratio, titles
+from mlbench.report.text import has_telling_memory_ratio, titles
 from mlbench.results import stats
 from mlbench.results.metrics import rate_column
 from mlbench.results.rows import MeasuredResult, Result, only_measured
@@ -92,7 +92,11 @@ class _Answer:
         is_rate = not is_latency(record) and (record.counts or self._batch_key)
         estimate = estimate if is_rate or estimate is None else estimate.inverse()
         ratio, interval = text.ratio(*(estimate or (None, None, None)))
-        interval = f"{INTERVAL} {interval}" if estimate and estimate.low else "no interval"
+        interval = (
+            f"{text.interval_name(winner)} {interval}"
+            if estimate and estimate.low
+            else "no interval"
+        )
         return f"{ratio}× the {'throughput' if is_rate else 'step time'} of {whom}, {interval}"
 
     def _rivals(self, winner: MeasuredResult) -> Iterator[str]:
