@@ -18,7 +18,7 @@ def measure(server: Launcher) -> list[Target]:
     def row(name: str) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:
             overrides = [f"workload._target_=calibration.trivial.{name}", "measure.seconds=3"]
-            return measured(overrides, server, Path(folder))[0][0].values
+            return measured(["workload=custom", *overrides], server, Path(folder))[0][0].values
 
     empty, phase = 1000 * row("Empty")["step_ms"], 1000 * row("EmptyPhase")["step_ms"]
     gap = row("Millisecond")["step_ms"] / median(_bare_loop_ms() for _ in range(40)) - 1
@@ -60,7 +60,7 @@ def _one_more_point(server: Launcher) -> float:
                 "workload._target_=calibration.trivial.Empty",
                 f"+sweep.tag=range({points})",
             ]
-            measured([*overrides, "measure.seconds=0.001"], server, Path(folder))
+            measured(["workload=custom", *overrides, "measure.seconds=0.001"], server, Path(folder))
         seconds.append(time.perf_counter() - began)
     return (seconds[1] - seconds[0]) / 20
 

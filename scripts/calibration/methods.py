@@ -15,7 +15,8 @@ from mlbench.launch.launcher import Launcher
 from mlbench.modes.sweep import Sweep
 from mlbench.plan.request import Request
 from mlbench.results import stats
-from mlbench.results.rows import Result
+from mlbench.results.rows import Result, read_folder
+from mlbench.results.advice import advise
 from mlbench.run import session
 from mlbench.run.progress import Progress
 
@@ -35,26 +36,42 @@ class _Stopwatch(Progress):
 def measured(overrides: list[str], server: Launcher, folder: Path) -> tuple[list[Result], float]:
     """Each point's result, and the wall time, which includes starting every worker."""
     watch = _Stopwatch()
-    request = Request(["workload=custom", "device=cpu", *overrides], output=folder)
+    request = Request(["device=cpu", *overrides], output=folder)
     outcome = session.run(Sweep(request), watch, server)
     if outcome.interrupt:
         raise outcome.interrupt
     return outcome.results, watch.seconds
 
 
-def through_mlbench(case: Case, pair: Pair, seed: int, server: Launcher, folder: Path) -> Row:
-    overrides = [
-        f"workload._target_={pair.cls.__module__}.{pair.cls.__name__}",
-        f"+sweep.{pair.key}={pair.values[0]},{pair.values[1]}",
-        f"device.threads={case.threads or 'null'}",
-        f"seed={seed}",
-        *([] if case.seconds is None else [f"measure.seconds={case.seconds}"]),
-    ]
-    (baseline, point), wall_s = measured(overrides, server, folder)
+def through_mlbench(case: Case, number: int, server: Launcher, folder: Path) -> float:
+    """Saves the trial's sweep in `folder`, and returns its seconds."""
+    overrides = ["workload=bptt", "sweep.n_latent=0,5,10,15,20"]
+    if case.pairs:
+        pair = case.pairs[number % len(case.pairs)]
+        overrides = [
+            "workload=custom",
+            f"workload._target_={pair.cls.__module__}.{pair.cls.__name__}",
+            f"+sweep.{pair.key}={pair.values[0]},{pair.values[1]}",
+            f"seed={number}",
+            *([] if case.seconds is None else [f"measure.seconds={case.seconds}"]),
+        ]
+    return measured(overrides, server, folder)[1]
+
+
+def saved_rows(folder: Path) -> list[Row]:
+    """Of its compared points, by today's statistics."""
+    baseline, *points = read_folder(folder)[0]
     kept = ("ratio", "ratio_low", "ratio_high", "verdict", "sets", "rounds")
-    timed_s = baseline.values["timed_s"] + point.values["timed_s"]
-    row = {"method": "mlbench", "wall_s": wall_s, "timed_s": timed_s}
-    return row | {key: point.values[key] for key in kept}
+    return [
+        {key: point.values.get(key) for key in kept}
+        | {"method": "mlbench", "point": point.record.index, "unsteady": _is_unsteady(baseline, point)}
+        for point in points
+    ]
+
+
+def _is_unsteady(*results: Result) -> bool:
+    kinds = {advice.kind for result in results for advice in advise(result.record)}
+    return bool(kinds & {"unsteady", "unsettled"})
 
 
 def _built(pair: Pair) -> list[Any]:

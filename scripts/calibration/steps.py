@@ -11,7 +11,7 @@ from mlbench.worker.precision import Precision
 from mlbench.workloads.bptt import BPTT
 from mlbench.workloads.known import Repeated
 
-__all__ = ["FullBPTT", "Loader", "Repeated", "RepeatedBPTT", "Uneven", "WideLayer"]
+__all__ = ["Loader", "Repeated", "RepeatedBPTT", "Uneven", "WideLayer"]
 
 
 class RepeatedBPTT:
@@ -31,10 +31,6 @@ class RepeatedBPTT:
             self.workload.step()
 
 
-class FullBPTT(RepeatedBPTT):
-    """The same with the workload's default model."""
-
-    sizes: ClassVar = {"n_layer": 2, "n_head": 8, "n_embd": 768, "vocab_size": 50}
 
 
 class WideLayer(Repeated):

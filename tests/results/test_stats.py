@@ -98,6 +98,13 @@ def test_saved_sweeps_of_equal_steps_beside_a_neighbour(name):
     assert 15 < row.step_ms < 26
 
 
+def test_coverage_on_replayed_timings(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from calibration import replay
+
+    assert replay.coverage(sorted((ROOT / "tests/fixtures/stalls").iterdir()), 300) >= 0.93
+
+
 @pytest.mark.parametrize("is_seen", [True, False], ids=["a neighbour's", "a hypervisor's"])
 def test_stalls_on_both_sides_do_not_let_a_slower_mean_pass(is_seen):
     rng, passes = np.random.default_rng(0), 0

@@ -35,7 +35,6 @@ _SHARE_NEAR, _SHARE_FAR = 0.05, 0.10
 _LARGEST_SIZE = 4096  # keeps a step under a second on a small card
 _DISTURBANCES = {
     "gpu_shared": "another process used the GPU",
-    "load_dependent": "the ratio changed with the machine's load",
     "loose": "the two points did not fit in memory together",
     "unsteady": "the step slowed as it ran",
 }
