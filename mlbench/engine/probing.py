@@ -17,6 +17,7 @@ from mlbench.engine.budget import LONG_STEP_S, PROBE_SHARE, Pace
 from mlbench.engine.measurement import Findings, Measurement
 from mlbench.engine.starting import Kept, Starter
 from mlbench.launch import host
+from mlbench.launch.command import CommandWorker
 from mlbench.launch.launcher import AnyWorker
 from mlbench.results.schema import Profile
 
@@ -156,6 +157,8 @@ class Prober:
             )
             process_s = host.now() - began
             probe = worker.ask(protocol.RunProbe(seconds))
+            if isinstance(worker, CommandWorker):  # which starts only when it is asked for steps
+                process_s += max(0, worker.start_s - probe.build_s)
             starter.sources.verify(worker, measurement)
             _hold_to_cap(probe, point, worker)
             process_bytes = worker.look_at_memory()

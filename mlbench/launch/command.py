@@ -103,6 +103,7 @@ class CommandWorker:
         self._is_launched = self._is_built = False
         self._warmup = 2
         self._ended_cpu_s = 0.0
+        self.start_s = 0.0  # of its last start, with its import of torch
 
     def __enter__(self) -> Self:
         return self
@@ -214,9 +215,11 @@ class CommandWorker:
         run.start(self._job(group), self._orders(watches_memory, group), self._program.libraries)
 
     def _start(self, watches_memory: bool) -> None:
+        began = host.now()
         if not self._is_launched:
             self._launch(watches_memory)
         agents = self._agents = self._wait_for_agents()
+        self.start_s = host.now() - began
         run, port = self._run, self._port
         places = [Rank(index, len(agents), str(run.folder), port) for index in range(len(agents))]
         self._ranks = Ranks(agents, places, self._while_waiting, self._timeout, ExitStack())

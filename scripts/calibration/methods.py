@@ -15,8 +15,8 @@ from mlbench.launch.launcher import Launcher
 from mlbench.modes.sweep import Sweep
 from mlbench.plan.request import Request
 from mlbench.results import stats
-from mlbench.results.rows import Result, read_folder
 from mlbench.results.advice import advise
+from mlbench.results.rows import Result, read_folder
 from mlbench.run import session
 from mlbench.run.progress import Progress
 
@@ -64,7 +64,11 @@ def saved_rows(folder: Path) -> list[Row]:
     kept = ("ratio", "ratio_low", "ratio_high", "verdict", "sets", "rounds")
     return [
         {key: point.values.get(key) for key in kept}
-        | {"method": "mlbench", "point": point.record.index, "unsteady": _is_unsteady(baseline, point)}
+        | {
+            "method": "mlbench",
+            "point": point.record.index,
+            "unsteady": _is_unsteady(baseline, point),
+        }
         for point in points
     ]
 

@@ -31,8 +31,6 @@ class RepeatedBPTT:
             self.workload.step()
 
 
-
-
 class WideLayer(Repeated):
     def __init__(self, device: torch.device, passes: int) -> None:
         self.layer = torch.nn.TransformerEncoderLayer(512, 8, dropout=0.0, batch_first=True)

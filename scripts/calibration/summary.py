@@ -34,10 +34,6 @@ def _trials(rows: Rows) -> pd.DataFrame:
     return trials
 
 
-
-
-
-
 def table(rows: Rows) -> str:
     lines = [["Steps", "Machine", "Method", "Ratios", "Seconds", "Median error", "Worst error"]]
     lines[0] += ["Covered", "Median width", "Right", "False"]
@@ -78,7 +74,9 @@ def targets(rows: Rows) -> list[Target]:
 
 def _against_loop(name: str, ours: pd.DataFrame, loop: pd.DataFrame) -> Iterator[Target]:
     share = ours.error.median() / loop.error.median()
-    yield Target(f"{name}: error over the loop's", "a third or less", f"{share:.2f}", share <= 1 / 3)
+    yield Target(
+        f"{name}: error over the loop's", "a third or less", f"{share:.2f}", share <= 1 / 3
+    )
     large, false = ours.error > 0.03, ours["false"]
     yield _share(f"{name}: errors over 3%", "none", large, not large.any())
     yield _share(f"{name}: false verdicts", "none", false, not false.any())
@@ -86,12 +84,6 @@ def _against_loop(name: str, ours: pd.DataFrame, loop: pd.DataFrame) -> Iterator
 
 def _share(figure: str, target: str, flags: pd.Series, met: bool) -> Target:
     return Target(figure, target, f"{flags.sum()} of {len(flags)}", met)
-
-
-
-
-
-
 
 
 def _near(name: str, trials: pd.DataFrame) -> Iterator[Target]:
@@ -102,8 +94,6 @@ def _near(name: str, trials: pd.DataFrame) -> Iterator[Target]:
 def targets_table(listed: Sequence[Target]) -> str:
     lines = [[*target[:3], "yes" if target.met else "**no**"] for target in listed]
     return _markdown([["Figure", "Target", "Measured", "Met"], *lines])
-
-
 
 
 def _markdown(lines: Sequence[Sequence[str]]) -> str:

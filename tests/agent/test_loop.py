@@ -91,7 +91,8 @@ def test_a_skipped_update_ends_a_step_and_is_reported(loop):
 
 
 def test_a_short_last_batch_counts_and_validation_does_not(loop):
-    record = loop("""
+    record = loop(
+        """
         while True:
             for batch in loader(size=18):
                 loss_of(batch).backward()
@@ -99,7 +100,9 @@ def test_a_short_last_batch_counts_and_validation_does_not(loop):
             for batch in loader(size=50, batch=25):
                 loss_of(batch)
             loss_of(next(iter(loader(batch=100))))
-    """)
+    """,
+        "measure.steps=100",
+    )
     assert 5.5 < record.counts["samples"] < 6.5
 
 

@@ -7,7 +7,7 @@ import pytest
 from clocked import START
 from conftest import column, custom, kinds
 
-from mlbench.core.protocol import TimeSlice
+from mlbench.core.protocol import Card, TimeSlice
 from mlbench.report.gate import FAILED, PASSED, UNDECIDED, Limits, gate
 from mlbench.report.table import table
 
@@ -55,8 +55,6 @@ def test_both_sides_run_the_same_step_numbers(simulate, fake):
 
 
 def test_a_gpus_slice_has_a_lead_in_however_long_its_step(simulate, fake):
-    from mlbench.core.protocol import Card
-
     fake.cards = [Card("A card", "0", 2**34)]
     simulate("device=cuda", "+sweep.ms=900")
     assert {command.lead_in for _, command in fake.log if isinstance(command, TimeSlice)} == {1}

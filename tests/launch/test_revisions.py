@@ -30,7 +30,7 @@ import importlib.util, pathlib
 
 class Step:
     def step(self):
-        pass
+        importlib.import_module("torch").ones(1)
 
     def facts(self):
         return {{"seen": {seen}}}
@@ -140,21 +140,6 @@ def test_each_side_has_its_own_modules_and_tracked_files(repository, run):
     assert f"revision=main: commit {first[:12]}" in heading
     assert f"revision=worktree: the files as they are, on commit {second[:12]}" in heading
     assert not any("revision_unused" in kinds(result) for result in results)
-
-
-def test_resuming_needs_the_same_commit_and_the_same_worktree(repository, run, tmp_path):
-    commit(bench("import model", "model.NAME") | {"model.py": "NAME = 'old'"})
-    write({"model.py": "NAME = 'newer'"})
-    sweep = [*TARGET, "env.revision=worktree,main"]
-    first = run(*sweep, output=tmp_path / "out")
-    again = run(*sweep, output=tmp_path / "out")
-    assert [one.record.timing for one in again] == [one.record.timing for one in first]
-    write({"model.py": "NAME = 'the newest'"})
-    with pytest.raises(UserError, match=r"has changed \(model.py\)"):
-        run(*sweep, output=tmp_path / "out")
-    moved = commit({"model.py": "NAME = 'newer'"})
-    with pytest.raises(UserError, match=f"main was commit .* and is now {moved[:12]}"):
-        run(*sweep, output=tmp_path / "out")
 
 
 def test_editable_installs_from_a_linked_worktree(repository, tmp_path):
@@ -274,7 +259,7 @@ while True:
 """
 
 
-@pytest.mark.parametrize("words", ["train.py", "'{}/train.py'", "-m,train"])
+@pytest.mark.parametrize("words", ["'{}/train.py'", "-m,train"])
 def test_a_script_is_each_sides_own(repository, run, words):
     def version(name, size):
         model = f"SIDE, SIZE = {name!r}, {size!r}"

@@ -224,7 +224,7 @@ def test_it_keeps_to_its_seconds_and_goes_on_where_it_stopped(tune, fake):
 def test_a_trial_that_runs_over_is_ended(tune, fake):
     def step_ms(worker):
         fake.while_waiting()
-        return 10 if worker.sweep["batch"] == 1 else 2900
+        return 10 if worker.sweep["batch"] == 1 else 9000
 
     fake.step_ms = step_ms
     found = tune("+sweep.batch=1,2", "tune.seconds=30")

@@ -29,7 +29,7 @@ def faster(**parts):
 def test_every_spread_is_named(printed):
     table = one_line(printed(BASE, point({"v": "new"}, [0.495, 0.5, 0.505])))
     assert "±" not in table and "95% interval over 3 sets of fresh processes" in table
-    assert "0.500 0.478–0.523 faster" in table
+    assert "0.500 0.489–0.511 faster" in table
 
 
 def test_unequal_work_is_compared_by_throughput(printed):

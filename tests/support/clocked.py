@@ -1,6 +1,7 @@
 """Scripts that replace the clock, so that their phases take known times."""
 
 START = """\
+import gc; gc.disable()  # torch then imports a fifth sooner
 import itertools, sys, time, torch, mlbench
 from torch.utils.data import DataLoader
 now = 0.0
