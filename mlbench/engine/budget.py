@@ -46,6 +46,7 @@ class Pace:
     helpers: int = 0
     first_batch_s: float = 0  # no batch of a loader took longer than this
     has_queue: bool = False  # its steps overlap on a GPU
+    quickest_s: float | None = None  # of its rounds so far, which no neighbour can have lengthened
 
     @classmethod
     def from_probe(cls, probe: Probe, process_s: float, kind: DeviceKind) -> "Pace":
@@ -115,8 +116,8 @@ def affordable_sets(done: int, left_s: float, allowance_s: float, overhead_s: fl
     """How many more sets to start, each of which spends `overhead_s` before it times a step."""
     most = MOST_SETS if overhead_s < left_s / 100 or done >= SETS else SETS
     affordable = int(min(allowance_s, left_s / 2) / max(overhead_s, 1e-3))
-    if (wanted := _ENOUGH_SETS - done) * overhead_s < left_s / (2 if done else 3):
-        affordable = max(affordable, wanted)
+    at_a_pinch = int(left_s / (2 if done else 3) / max(overhead_s, 1e-3))
+    affordable = max(affordable, min(at_a_pinch, _ENOUGH_SETS - done))
     return max(0, min(affordable, most - done))
 
 

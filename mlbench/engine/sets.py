@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from mlbench.core import protocol
-from mlbench.core.device_kinds import HOST
 from mlbench.core.protocol import Epoch, Failure, Slice
 from mlbench.engine import epochs, nvml
 from mlbench.engine.budget import LONG_STEP_S
 from mlbench.engine.measurement import Measurement
+from mlbench.engine.short_turns import ShortTurns
 from mlbench.engine.starting import Starter
 from mlbench.launch import host
 from mlbench.launch.command import CommandWorker
@@ -19,7 +19,6 @@ from mlbench.launch.ranks import Ranks
 from mlbench.launch.server import QUIET_POLL_S
 from mlbench.results.schema import EPOCH_END, Round, TimedSet, Timing
 
-SHORT_TURN_S = 0.02
 _SHORT_EPOCH_WARMUP = 2
 
 
@@ -40,9 +39,8 @@ class Turn:
             self.worker = starter.launch(measurement, short_epoch)
             self.stack.push(self.worker)
         self.timed = TimedSet(pid=self.worker.pid, warmup_ms=[], rounds=[])
-        self.has_failed = False
+        self.has_failed = self.is_in_slice = False
         self.cpu_s = 0.0
-        self.progress = self.slice_s = 0.0  # the share of its slice's expected time that it has had
         self.steps_run = self.warm_high_water = self._graphs = 0
         self.high_waters: list[tuple[int, int]] = []  # of each slice, after the steps run by then
         self.epoch_starts: list[list[int]] = []  # in each round
@@ -90,17 +88,26 @@ class Turn:
             kind.is_host and not (probe.helpers or probe.is_latency) and self.worker.has_short_turns
         )
 
-    def begin_slice(self, steps: int, lead_in: int) -> None:
+    @property
+    def pid(self) -> int:
+        return self.worker.pid
+
+    @property
+    def threads(self) -> int:
+        return self.measurement.probed.probe.threads
+
+    def begin_slice(self, steps: int, lead_in: int) -> float:
+        """For short turns. Returns the seconds that it should take."""
         assert not isinstance(self.worker, Ranks)
         self.worker.send_ahead(protocol.TimeSlice(steps, lead_in), self._extra_s(steps + lead_in))
-        self.progress, self.slice_s = 0.0, (steps + lead_in) * self.measurement.probed.pace.step_s
+        pace, self.is_in_slice = self.measurement.probed.pace, True
+        return (steps + lead_in) * (pace.quickest_s or pace.step_s)
 
     def take_short_turn(self, seconds: float, core: int | None) -> None:
         assert not isinstance(self.worker, Ranks)
         began = host.now()
         # In a first slice it may start its threads, which would inherit the one core.
-        is_done = self.worker.take_turn(seconds, core if self.timed.rounds else None)
-        self.progress = math.inf if is_done else self.progress + (host.now() - began) / self.slice_s
+        self.is_in_slice = not self.worker.take_turn(seconds, core if self.timed.rounds else None)
         self.measurement.time_spent.switching_s += host.now() - began
 
     def _extra_s(self, steps: int) -> float:
@@ -119,6 +126,8 @@ class Turn:
         counts = self.timed.counts if self.timed.rounds else dict.fromkeys(timed.counts, 0)
         self.timed.counts = {u: n + timed.counts[u] for u, n in counts.items() if u in timed.counts}
         self.timed.holds = {k: n + self.timed.holds.get(k, 0) for k, n in timed.holds.items()}
+        pace = self.measurement.probed.pace
+        pace.quickest_s = min(pace.quickest_s or math.inf, timed.step_ms / 1000) or None
         self.epoch_starts.append(timed.epoch_starts)
         for name, samples in timed.periodic_ms.items():
             self.timed.periodic_ms.setdefault(name, []).extend(samples)
@@ -185,7 +194,7 @@ class SetTimer:
         self._starter, self._timings, self._on_failure = starter, timings, on_failure
         self._random = random.Random()
         self._start = host.now()
-        self._core: int | None = None
+        self._short_turns = ShortTurns()
 
     def time(
         self,
@@ -223,29 +232,26 @@ class SetTimer:
         return host.now() - began
 
     def _time_round(self, order: list[Turn], plan: SetPlan, index: int) -> None:
-        began, others_s = host.now(), _others_cpu_seconds(order)
+        began, others_s = self._totals(order)
         alive = _alive(order)
         slices = dict(zip(alive, plan.slices(alive, index), strict=True))
         if len(alive) > 1 and all(turn.has_short_turns for turn in alive):
-            self._interleave(slices)
+            expected_s = {turn: turn.begin_slice(*own) for turn, own in slices.items()}
+            self._short_turns.run(expected_s, self._take_short_turn)
         for turn, (steps, lead_in) in slices.items():
             self._attempt(turn, turn.time_slice, steps, lead_in, host.now() - self._start)
-        others_s = _others_cpu_seconds(order) - others_s
+        ended, later_others_s = self._totals(order)
         for turn in _alive(order):
-            turn.timed.rounds[-1].load = round(others_s / (host.now() - began), 3)
+            turn.timed.rounds[-1].load = round((later_others_s - others_s) / (ended - began), 3)
 
-    def _interleave(self, slices: Mapping[Turn, tuple[int, int]]) -> None:
-        """Run all the slices side by side, so that each meets the machine in the same state."""
-        for turn, (steps, lead_in) in slices.items():
-            turn.begin_slice(steps, lead_in)
-        # A stop costs a refill of the caches, so slices that are brief anyway run in one piece.
-        is_long = any(turn.slice_s > 2 * HOST.slice_s for turn in slices)
-        seconds = SHORT_TURN_S if is_long else QUIET_POLL_S
-        while waiting := [turn for turn in _alive([*slices]) if turn.progress < math.inf]:
-            behind = min(waiting, key=lambda turn: turn.progress)
-            self._attempt(behind, behind.take_short_turn, seconds, self._core)
-            # The cores of a virtual machine differ in pace, so the next one takes over this core.
-            self._core = host.last_core(behind.worker.pid)
+    def _totals(self, turns: Sequence[Turn]) -> tuple[float, float]:
+        """The seconds so far, and other processes' on the cores, without the bursts waited out."""
+        held = self._short_turns
+        return host.now() - held.held_s, _others_cpu_seconds(turns) - held.others_s
+
+    def _take_short_turn(self, turn: Turn, seconds: float, core: int | None) -> bool:
+        self._attempt(turn, turn.take_short_turn, seconds, core)
+        return turn.has_failed or not turn.is_in_slice
 
     def _attempt(self, turn: Turn, action: Callable[..., None], *arguments: Any) -> None:
         """Let the worker act, and stop it again."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
-from statistics import median
+from statistics import fmean
 
 from mlbench.core.device_kinds import MIB
 from mlbench.core.protocol import Epoch, Failure
@@ -19,7 +19,7 @@ SHORT_EPOCH_STEPS = 6
 _MOST_SHORT_EPOCHS = 11  # ten and the first, which covers a validation on every second or fifth
 _EPOCHS_SHARE = 0.25  # of the budget, after which no further short epoch begins
 # A heap that fragments moves the mark too. The shares are of the tensors' peak.
-_LEAST_RISE, _SURE_RISE, _JITTERS = 0.1, 0.3, 3
+_LEAST_RISE, _SURE_RISE, _JITTERS = 0.1, 0.3, 5
 _NO_END = "in a run with a shortened loader, no new epoch began."
 
 
@@ -129,7 +129,7 @@ def _steps_to_watch(turn: Turn) -> int:
     if turn.measurement.probed.probe.peak_varies:
         return turn.high_waters[-1][0]
     sizes, peak = [size for _, size in turn.high_waters], turn.measurement.probed.probe.peak_bytes
-    jitter = median([abs(b - a) for a, b in pairwise(sizes)] or [0])
+    jitter = fmean([abs(b - a) for a, b in pairwise(sizes)] or [0])
     least_rise = max(MIB, _LEAST_RISE * peak, min(_JITTERS * jitter, _SURE_RISE * peak))
     level = min(sizes[:3])
     if turn.warm_high_water and turn.timed.rounds[0].steps > 1:  # every slice may hold the peak

@@ -74,6 +74,13 @@ def cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def core_wait_s(pid: int) -> float:
+    """How long its main thread has been ready to run, with no core."""
+    with contextlib.suppress(OSError):
+        return int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e9
+    return 0
+
+
 def last_core(pid: int) -> int | None:
     """On which its main thread last ran."""
     with contextlib.suppress(psutil.Error):
