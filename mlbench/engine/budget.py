@@ -112,11 +112,14 @@ def seconds_for_sets(budget_s: float, probing_s: float) -> tuple[float, float]:
     return sets_s, max(starting_s, min(budget_s / 4, 3))  # a brief sweep needs its sets too
 
 
-def affordable_sets(done: int, left_s: float, allowance_s: float, overhead_s: float) -> int:
+def affordable_sets(
+    done: int, left_s: float, allowance_s: float, overhead_s: float, round_s: float
+) -> int:
     """How many more sets to start, each of which spends `overhead_s` before it times a step."""
     most = MOST_SETS if overhead_s < left_s / 100 or done >= SETS else SETS
     affordable = int(min(allowance_s, left_s / 2) / max(overhead_s, 1e-3))
-    at_a_pinch = int(left_s / (2 if done else 3) / max(overhead_s, 1e-3))
+    shortest_set_s = max((2 if done else 3) * overhead_s, overhead_s + 3 * round_s, 1e-3)
+    at_a_pinch = int(left_s / shortest_set_s)
     affordable = max(affordable, min(at_a_pinch, _ENOUGH_SETS - done))
     return max(0, min(affordable, most - done))
 

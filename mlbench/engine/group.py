@@ -91,7 +91,9 @@ class Group:
         left_s = self._deadline - host.now()
         earlier = len(self._joined(self._members[-1]).sets)
         fewest = (stats.FEWEST_SETS if self._together else stats.FEWEST_LOOSE_SETS) - earlier
-        affordable = budget.affordable_sets(self._sets_done, left_s, allowance_s, overhead_s)
+        affordable = budget.affordable_sets(
+            self._sets_done, left_s, allowance_s, overhead_s, self._round_s()
+        )
         if self._uneven or not affordable:  # one set for the rest, if that would time enough
             affordable = int(left_s > 3 * overhead_s + 2 * self._round_s())
         affordable = min(affordable, int(left_s / (overhead_s + 2 * self._round_s())))

@@ -209,6 +209,8 @@ def _baseline_ratios(record: MeasuredRecord) -> dict[str, Any]:
     prefixes = ["", *(f"{name}_" for name in record.config["rules"]["compare_phases"])]
     if record.counts:
         prefixes.append("throughput_")
+    if comparison.is_latency(record.timing):
+        prefixes.append("mean_")
     row: dict[str, Any] = {"memory_ratio": 1.0}
     for prefix in prefixes:
         row |= _ratio_columns(prefix, stats.Estimate(1.0, 1.0, 1.0), "baseline")
