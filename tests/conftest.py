@@ -15,6 +15,8 @@ import remembered_configs
 from fake_workers import FakeServer
 from places import SUPPORT
 
+from mlbench.core.config import has_own_setup
+from mlbench.engine.probing import Prober
 from mlbench.engine.whole_run import WholeRun
 from mlbench.launch import host, runs
 from mlbench.launch.launcher import Launcher
@@ -46,10 +48,27 @@ def pytest_collection():
 
 
 @pytest.fixture(autouse=True)
-def _spare_a_start(request, monkeypatch):
-    """Only the tests of epochs pay for the run that ends one early."""
+def _spare_starts(request, monkeypatch):
+    """A script is run again for its epochs, late peaks and drift only in the tests of those."""
+
+    def unless_script(owner, name):
+        usual = getattr(owner, name)
+
+        def spared(self, measurement, *rest):
+            if not has_own_setup(measurement.point.config):
+                usual(self, measurement, *rest)
+
+        monkeypatch.setattr(owner, name, spared)
+
     if not request.module.__name__.endswith("test_whole_run"):
         monkeypatch.setattr(WholeRun, "_end_epochs_early", lambda *_: [])
+        unless_script(WholeRun, "_watch")
+    if "drift" not in request.node.name:
+        unless_script(Prober, "_examine")
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def custom(name):

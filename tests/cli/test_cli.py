@@ -55,6 +55,7 @@ def test_a_refusal_is_short_and_leaves_nothing(command, tmp_path):
     assert not list((tmp_path / "outputs").iterdir())
 
 
+@pytest.mark.slow
 def test_workers_can_be_spawned_where_forking_is_unsafe(cli, tmp_path):
     cli.options["env"]["MLBENCH_SPAWN"] = "1"
     # The cap is less than torch's import takes, which is no part of the point.
@@ -63,6 +64,7 @@ def test_workers_can_be_spawned_where_forking_is_unsafe(cli, tmp_path):
     assert mlbench.load(tmp_path / "out").peak_mib[0] == pytest.approx(32, abs=0.1)
 
 
+@pytest.mark.slow
 def test_check_says_what_the_machine_resolves(command, tmp_path, server, monkeypatch):
     monkeypatch.setattr("mlbench.modes.check.Launcher", lambda: contextlib.nullcontext(server))
     # On a machine that seems busy, no line can fail by the clock.

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from conftest import column, custom, gone, wait_for
+from conftest import column, custom, gone, slow, wait_for
 
 from mlbench.engine import short_turns
 from mlbench.launch import host
@@ -32,7 +32,7 @@ def test_a_slow_first_step_does_not_cancel_the_warm_up(run):
     assert len(result.record.startup.probe_steps_ms) > 20
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [slow(signal.SIGINT), signal.SIGKILL])
 def test_no_worker_stays_stopped_after_ctrl_z_and_an_end(cli, number):
     process = cli.start(*custom("Timed"), "+sweep.sleep_ms=0,1", "device=cpu", "-m")
     parent = psutil.Process(process.pid)

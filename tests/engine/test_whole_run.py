@@ -118,6 +118,7 @@ def test_what_follows_a_scripts_only_epoch_is_its_end(script):
     assert result.values["epoch_s"] == pytest.approx(2 * STEP_MS, rel=0.01)
 
 
+@pytest.mark.slow
 def test_an_end_that_cannot_be_reached_is_said_and_never_passes_the_gate(script):
     source = f"""
         while True:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from clocked import ONE_OF_EACH, PLAIN, START
-from conftest import ONCE, kinds, wait_for
+from conftest import ONCE, kinds, slow, wait_for
 
 SAVES = START + "torch.save(1, 'last.pt')\n" + PLAIN
 SPAWNS = """
@@ -51,10 +51,10 @@ def measure(run, words, *overrides):
     ("command", "ranks"),
     [
         ("bash run.sh", 1),
-        ("FLAG=1 python -O -m train", 1),
+        slow("FLAG=1 python -O -m train", 1),
         ("accelerate launch --cpu --num_processes 1 train.py", 1),
         ("torchrun --standalone --nproc-per-node 2 train.py", 2),
-        ("python spawns.py", 2),
+        slow("python spawns.py", 2),
     ],
 )
 def test_a_launcher_is_measured_with_all_its_ranks(run, project, command, ranks):
@@ -63,7 +63,7 @@ def test_a_launcher_is_measured_with_all_its_ranks(run, project, command, ranks)
     assert (record.counts, record.config["device"]["count"]) == ({"samples": 8 * ranks}, ranks)
 
 
-@pytest.mark.parametrize("guard", ["overlay", "confine"])
+@pytest.mark.parametrize("guard", [slow("overlay"), "confine"])
 def test_lightning_starts_its_own_second_rank(run, project, guard, needs):
     needs(guard)
     result = measure(run, ["two.py"], f"workload.guard={guard}")
@@ -106,7 +106,7 @@ def test_a_revision_answers_git_and_may_clear_an_ignored_folder(
     assert Path("runs/best.pt").read_text() == "precious" and "revision_unused" not in kinds(result)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [slow(signal.SIGINT), signal.SIGKILL])
 def test_nothing_is_left_when_the_sweep_is_stopped(cli, project, tmp_path, number):
     (temp := tmp_path / "temp").mkdir()
     cli.options["cwd"] = project

@@ -10,7 +10,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from conftest import wait_for
+from conftest import slow, wait_for
 
 from mlbench.core.command import Orders
 from mlbench.launch import endings, runs
@@ -343,7 +343,7 @@ def test_transformers_trainer_rotates_and_pushes_nothing(script, project):
     """)
 
 
-@pytest.mark.parametrize("tier", ["overlay", "confine"])
+@pytest.mark.parametrize("tier", ["overlay", slow("confine")])
 def test_lightning_model_checkpoint(script, project):
     (project / "runs/last.ckpt").write_text("precious")
     script("""

@@ -93,6 +93,7 @@ def test_a_classs_own_parallel_is_left_alone(run):
     assert "separate copies" in swept.record.notes[0] and not plain.record.notes
 
 
+@pytest.mark.slow
 def test_a_script_for_torchrun_runs_as_it_is_and_changes_no_file(run, tmp_path, monkeypatch):
     project = tmp_path / "project"
     project.mkdir()

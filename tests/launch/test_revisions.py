@@ -12,7 +12,7 @@ from unittest import mock
 
 import psutil
 import pytest
-from conftest import ONCE, column, kinds
+from conftest import ONCE, column, kinds, slow
 
 import mlbench
 from mlbench.core.errors import UserError
@@ -259,7 +259,7 @@ while True:
 """
 
 
-@pytest.mark.parametrize("words", ["'{}/train.py'", "-m,train"])
+@pytest.mark.parametrize("words", ["'{}/train.py'", slow("-m,train")])
 def test_a_script_is_each_sides_own(repository, run, words):
     def version(name, size):
         model = f"SIDE, SIZE = {name!r}, {size!r}"

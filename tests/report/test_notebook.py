@@ -68,6 +68,7 @@ def test_it_is_saved_with_its_outputs_and_no_absolute_path():
     assert not re.search(r"(?<![\w.])/\w+/", "".join(texts))
 
 
+@pytest.mark.slow
 def test_with_no_outputs_it_runs_depth_by_precision(tmp_path, outputs):
     notebook = read()
     for cell in code_cells(notebook):

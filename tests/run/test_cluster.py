@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from conftest import ONCE, custom, gone, wait_for
+from conftest import ONCE, custom, gone, slow, wait_for
 
 import mlbench
 from mlbench.plan.grid import Grid
@@ -25,6 +25,7 @@ def job_of(process):
                 return child
 
 
+@pytest.mark.slow
 def test_a_job_times_its_own_baseline_and_a_lost_one_is_a_row_to_resume(cli, command, tmp_path):
     process = cli.start(*custom("Spin"), *ONCE, "+sweep.ms=2,4", *LOCAL)
     wait_for(lambda: job_of(process)).kill()
@@ -37,7 +38,7 @@ def test_a_job_times_its_own_baseline_and_a_lost_one_is_a_row_to_resume(cli, com
     assert list(mlbench.load(tmp_path / "out").status) == ["ok", "ok"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [slow(signal.SIGINT), signal.SIGKILL])
 def test_a_local_job_ends_with_its_sweep(cli, number):
     process = cli.start(*custom("Faulty"), "+sweep.fault=hang", *LOCAL)
     wait_for(lambda: job_of(process))
@@ -47,6 +48,7 @@ def test_a_local_job_ends_with_its_sweep(cli, number):
     process.communicate()
 
 
+@pytest.mark.slow
 def test_a_local_job_sees_the_users_gpu_and_sigterm_interrupts_it(cli, tmp_path):
     cli.options["env"]["CUDA_VISIBLE_DEVICES"] = "3"
     marker = tmp_path / "hanging"

@@ -2,7 +2,7 @@ import signal
 
 import psutil
 import pytest
-from conftest import ONCE, column, custom, gone, wait_for
+from conftest import ONCE, column, custom, gone, slow, wait_for
 
 import mlbench
 from mlbench.modes.sweep import Sweep
@@ -90,7 +90,7 @@ class Step:
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, slow(signal.SIGTERM), slow(signal.SIGKILL)])
 def test_a_stopped_sweep_keeps_its_records_and_resumes(cli, command, tmp_path, number):
     (tmp_path / "waits.py").write_text(WAITS)
     grid = ["workload=custom", "workload._target_=waits.Step", "+sweep.n=range(7)", *ONCE]
