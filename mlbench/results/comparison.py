@@ -1,7 +1,7 @@
 """From two timings of the same rounds to their ratio and its interval.
 
 The ratio is that of the mean steps, over the rounds that no neighbour disturbed. So a workload's
-own slow steps count in full, and the machine's stalls not at all.
+own slow steps count, and the machine's stalls do not.
 """
 
 from collections import defaultdict

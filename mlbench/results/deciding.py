@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from mlbench.results import stats, work
+from mlbench.results import rows, stats, work
 from mlbench.results.rows import MeasuredResult
 
 _MARGIN = 1.6  # a later look needs a wider interval, and the estimate will move
@@ -14,8 +14,8 @@ LONGEST_S = 3600  # a point's budget beyond which the cure is a quieter machine
 
 def seconds_to_decide(result: MeasuredResult, limit: float | None = None) -> float:
     """About the `measure.seconds` that gives it a verdict, or puts it on one side of `limit`."""
-    values, asked = result.values, result.record.config["measure"]["seconds"]
-    now = stats.half_width(stats.Estimate(values["ratio"], None, values["ratio_high"]))
+    asked = result.record.config["measure"]["seconds"]
+    now = stats.half_width(rows.ratio(result))
     wanted = _wanted_half_width(result, limit)
     spent = result.record.spent_s or asked
     factor = _MARGIN * (now / wanted) ** 2 if math.isfinite(now) else 4

@@ -22,6 +22,7 @@ SAME_WITHIN = 0.03
 SETTLED_WITHIN = 1.1
 # The standard deviation of a ratio between sets, before any is seen. It counts as one more set.
 PRIOR_OFFSET = 0.015
+_MOST_STRAY = 0.05
 _UNCLIPPED = 0.9  # the share of the rounds
 
 Sets = Sequence[Sequence[float]]  # one value for each round of each set
@@ -73,7 +74,24 @@ def estimate(
     else:
         return Estimate(value, None, None)
     factor = math.exp(math.sqrt(square))
-    return Estimate(value, value / factor, value * factor)
+    centre = value * math.exp(-_stray_part(deviations, shares)) if paired else value
+    return Estimate(centre, min(centre, value / factor), max(centre, value * factor))
+
+
+def _stray_part(deviations: Sequence[Array], shares: Array) -> float:
+    """What outliers add to the mean, if it is small and may be chance. The interval keeps it.
+
+    A virtual machine has stalls that its kernel does not see. They fall on either side, whereas a
+    step's own slow calls add up on one.
+    """
+    every = np.concatenate(deviations)
+    middle = np.median(every)
+    bound = np.median(abs(every - middle))
+    means, noise = _means_and_noise(
+        [one - one.clip(middle - bound, middle + bound) for one in deviations]
+    )
+    part = float(shares @ means)
+    return part if abs(part) < min(2 * math.sqrt(shares**2 @ noise), _MOST_STRAY) else 0
 
 
 def _means_and_noise(deviations: Sequence[Array]) -> tuple[Array, Array]:
@@ -104,9 +122,10 @@ def verdict(estimate: Estimate) -> str:
     value, low, high = estimate
     if low is None or high is None:
         return "unclear"
-    if not low <= 1 <= high and abs(value - 1) > MIN_EFFECT:
+    is_near = low >= 1 - SAME_WITHIN and high <= 1 + SAME_WITHIN
+    if not low <= 1 <= high and (abs(value - 1) > MIN_EFFECT or not is_near):
         return "slower" if value > 1 else "faster"
-    return "same" if low >= 1 - SAME_WITHIN and high <= 1 + SAME_WITHIN else "unclear"
+    return "same" if is_near else "unclear"
 
 
 def half_width_to_decide(value: float) -> float:
@@ -124,9 +143,9 @@ def differ(a: Estimate, b: Estimate) -> bool:
 
 def half_width(estimate: Estimate | None) -> float:
     """As a share of the value. Infinite where there is no interval."""
-    if estimate is None or estimate.high is None:
+    if estimate is None or estimate.low is None or estimate.high is None:
         return math.inf
-    return estimate.high / estimate.value - 1
+    return math.sqrt(estimate.high / estimate.low) - 1
 
 
 def narrow_enough(estimates: Sequence[Estimate | None], width: float) -> bool:

@@ -86,6 +86,13 @@ def test_a_machine_that_is_always_busy_still_gets_an_answer():
     assert stats.verdict(comparison.ratio(own, other)) == "slower"
 
 
+@pytest.mark.parametrize(("outliers", "expected"), [(2, 1), (12, 1.03)])
+def test_stray_outliers_stay_in_the_interval_and_many_on_one_side_count(outliers, expected):
+    slow = 20 + 0.03 * 20 * 60 / outliers  # 3% of the mean
+    found = ratio([[slow] * (outliers // 2) + [20] * (30 - outliers // 2)] * 2, [[20] * 30] * 2)
+    assert found.value == pytest.approx(expected, abs=0.001) and found.low < 1.03 < found.high
+
+
 def test_two_wild_rounds_do_not_weigh_as_much_as_eighty():
     found = ratio([[20] * 80, [20, 40]], [[20] * 80, [20, 20]])  # equal weights would give 1.25
     assert found.low < 1 < found.value < 1.05 and found.high < 1.1
