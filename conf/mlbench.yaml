@@ -34,6 +34,9 @@ tune: # only for `python -m mlbench tune`
   drift: null # the column that max_drift limits; null is drift_rel, or the workload's first
   batch: null # the key that is the batch size; null finds it
 
+bisect: # only for `python -m mlbench bisect`
+  metric: time # or memory
+
 # What the planner and the reports know of a workload. Internal: see docs/contributing.md.
 rules:
   question: null

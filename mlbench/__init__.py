@@ -8,7 +8,7 @@ from mlbench.core.phases import phase
 
 if TYPE_CHECKING:
     from mlbench.api import compare, tune
-    from mlbench.results.frames import load, load_frame_errors, load_timings
+    from mlbench.results.frames import load, load_causes, load_frame_errors, load_timings
     from mlbench.workloads.from_function import inference, training
 
 __version__ = "0.2.0"
@@ -17,6 +17,7 @@ __all__ = [
     "compare",
     "inference",
     "load",
+    "load_causes",
     "load_frame_errors",
     "load_timings",
     "phase",
@@ -29,6 +30,7 @@ _HOMES = {
     "compare": "api",
     "tune": "api",
     "load": "results.frames",
+    "load_causes": "results.frames",
     "load_frame_errors": "results.frames",
     "load_timings": "results.frames",
     "inference": "workloads.from_function",

@@ -28,7 +28,7 @@ from mlbench.core.command import Board, Hello, Orders, socket_address
 from mlbench.core.device_kinds import HOST, KINDS
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import Epoch, Rank
-from mlbench.worker import cuda, ranks, torch_private
+from mlbench.worker import cuda, lines, ranks, torch_private
 from mlbench.worker.devices import Cpu, Device, Usage, live_tensors, open_device, versions
 from mlbench.worker.imports import ImportLog
 from mlbench.worker.instance import Built, Instance
@@ -68,6 +68,9 @@ class Agent:
             rank = Rank(**{**self._orders.group, "index": int(os.environ["RANK"])})
             ranks.join_group(rank, torch.device(device["type"], rank.index))
         self._loop.watch(patcher)
+        if watching := self._orders.watching:
+            shared = Path(self._orders.cache).parent / f"lines-{self._folder.name}"
+            lines.start(watching, self._config, Path(self._orders.cwd), shared)
         atexit.register(self._stop_watching)
         if self._orders.short_epoch:
             atexit.register(self._outlive_script)

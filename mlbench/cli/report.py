@@ -1,6 +1,7 @@
 """`python -m mlbench report`: saved records to a page, a table or an exit code."""
 
 import argparse
+import contextlib
 import math
 import os
 import sys
@@ -38,8 +39,8 @@ _TABLES: dict[str, Callable[[Sequence[Result]], str]] = {
 
 def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
-    limits = Limits(options.max_ratio, options.max_memory_ratio)
-    gating = any(limits)
+    limits = Limits(options.max_ratio, options.max_memory_ratio, options.max_new_host_reads)
+    gating = any(limit is not None for limit in limits)
     paths, output = options.paths, options.output
     results, problems = _read(paths, gating)
     kind = options.format or (output.suffix.lower().lstrip(".") if output else None)
@@ -78,6 +79,12 @@ def _parser() -> Parser:
     add("--output", type=_path, metavar="FILE", help="write here; its suffix sets the format")
     add("--max-ratio", type=_limit, metavar="R", help="limit on step time over the baseline's")
     add("--max-memory-ratio", type=_limit, metavar="R", help="the same for peak memory")
+    add(
+        "--max-new-host-reads",
+        type=_count,
+        metavar="N",
+        help="limit on those that `why` finds in a step",
+    )
     return parser
 
 
@@ -94,6 +101,13 @@ def _limit(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a ratio above 0, such as 1.05 for 5% more")
+
+
+def _count(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (count := float(text)) < math.inf:
+            return count
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0")
 
 
 def _read(paths: Sequence[Path], gating: bool) -> tuple[list[Result], list[str]]:

@@ -54,6 +54,7 @@ class Orders:
     side: Mapping[str, Any] | None  # the fields of a Side
     group: Mapping[str, Any] | None  # the fields of a Rank, if mlbench started the ranks
     short_epoch: Mapping[str, Any] | None = None  # the fields of an Epoch, to cut that loader down
+    watching: str | None = None  # as in Configure
 
 
 @dataclass

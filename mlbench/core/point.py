@@ -43,6 +43,9 @@ class Point:
     # Whose output it is compared with, in place of the baseline's. With itself, it is not compared.
     drift_reference: "Point | None" = None
     code: Code = field(default_factory=Code)
+    seeks_late_peak: bool = True  # both of these take a further run
+    seeks_epoch_end: bool = True
+    is_explained: bool = False  # by the lines of the user's code
     failure: Failure | None = None  # known before any measuring
     id: str = field(init=False)  # its folder's name
 

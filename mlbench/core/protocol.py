@@ -254,6 +254,35 @@ class Warmup:
     high_water: int = 0  # as in a Slice, of the last step
 
 
+Frame = tuple[str, int, str]  # a file of the project, a line and a function
+Watching = Literal["time", "tensors"]
+LOADER_WAIT = "the wait for its loader's workers"  # as a charge's `inside`
+
+
+@dataclass
+class Charge:
+    """What one path through the user's code cost."""
+
+    stack: list[Frame]  # the innermost last
+    inside: str  # the library's function below it, if any
+    amount: float
+
+
+@dataclass
+class Lines:
+    """A slice by the user's lines. Its lists and dicts are filled by one kind of watch."""
+
+    steps: int
+    sources: dict[str, str] = field(default_factory=dict)  # the text of each file that is named
+    time_ms: list[Charge] = field(default_factory=list)
+    loader_ms: list[Charge] = field(default_factory=list)  # in a loader's workers
+    peak_bytes: list[Charge] = field(default_factory=list)
+    live_bytes: list[Charge] = field(default_factory=list)  # at its end
+    parts: dict[str, int] = field(default_factory=dict)  # of the peak, as in a Prediction
+    host_reads: list[Charge] = field(default_factory=list)
+    settings: dict[str, list[str]] = field(default_factory=dict)  # each value that one took
+
+
 @dataclass
 class Slice:
     """One turn's timed steps. Periodic work is left out of `step_ms` and listed by itself."""
@@ -276,6 +305,7 @@ class Slice:
     holds: dict[str, float] = field(default_factory=dict)
     high_water: int = 0  # the most bytes in a GPU's tensors, or on a CPU in the whole process
     epoch_starts: list[int] = field(default_factory=list)  # the numbers of the steps that began one
+    lines: Lines | None = None
 
 
 @dataclass
@@ -406,6 +436,7 @@ class Configure(Command[DeviceMemory | None]):
     host_free: int | None = None
     rank: dict[str, Any] | None = None  # the fields of a Rank
     board: str | None = None  # the folder of the Board that counts its pauses within a slice
+    watching: Watching | None = None  # its slices then have `lines`, and their times are inflated
 
 
 @dataclass

@@ -4,14 +4,18 @@ A run meets too few of them, or none. So they are taken out of the rounds, and w
 phase by the epoch's true length.
 """
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 
 from mlbench.core.command import BATCHES
 from mlbench.core.protocol import Epoch
+from mlbench.results import comparison
 from mlbench.results.schema import EPOCH_END, Round, TimedSet, Timing
-from mlbench.results.steps import timed_steps
+from mlbench.results.steps import periodic_samples, timed_steps
 
+_TELLING_END = 0.02  # of a step
+SHORT_STEPS = 6  # in an epoch that is ended early
 # A framework that knows the length, or reads ahead, ends a pass before the next one's first step.
 _STEPS_OF_AN_END = 3
 _SHORTEST_SET_APART = 20  # steps. The ends of shorter epochs are frequent enough to be ordinary
@@ -21,6 +25,12 @@ def steps_of(epoch: Epoch | None, timed: TimedSet) -> float | None:
     if epoch is None or not timed.holds.get(BATCHES):
         return None
     return epoch.batches * sum(one.steps for one in timed.rounds) / timed.holds[BATCHES]
+
+
+def shortened(epoch: Epoch | None, timing: Timing) -> Epoch:
+    assert epoch and timing.epoch_steps
+    batches = math.ceil(SHORT_STEPS * epoch.batches / timing.epoch_steps - 0.5)
+    return Epoch(max(1, batches), epoch.loader)
 
 
 def set_ends_apart(timing: Timing, timed: TimedSet, starts: Sequence[Sequence[int]]) -> None:
@@ -82,3 +92,8 @@ def _rewrite(one: Round, times: list[float], plain: Sequence[Round]) -> None:
         name: one.step_ms * sum(other.phases_ms.get(name, 0) for other in like) / whole_ms
         for name in like[0].phases_ms
     }
+
+
+def has_telling_end(timing: Timing) -> bool:
+    samples, step = periodic_samples(timing).get(EPOCH_END), comparison.mean_step(timing)
+    return bool(samples and step and fmean(samples) > _TELLING_END * step.value)

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from mlbench.core.device_kinds import MIB, DeviceKind
 from mlbench.core.point import Point
-from mlbench.core.protocol import Columns, Epoch, Facts, Failure, Flops, Probe, SourceFile
+from mlbench.core.protocol import Columns, Epoch, Facts, Failure, Flops, Probe, SourceFile, Watching
 from mlbench.engine.budget import Pace
+from mlbench.results.causes import Watched
 from mlbench.results.schema import MeasuredRecord, Profile, TimeSpent, Timing
 
 _PER_TENSOR_BYTE = 1.5  # the C library keeps blocks that were freed, and kernels have buffers
@@ -51,6 +52,8 @@ class Measurement:
     baseline_timing: Timing | None = None  # from the same rounds as `timing`
     earlier: MeasuredRecord | None = None  # whose sets the new ones are added to
     time_spent: TimeSpent = field(default_factory=TimeSpent)
+    watched: Watched | None = None  # by line, in the same rounds as its baseline
+    watching: Watching | None = None  # in a copy, whose workers do that
 
     @property
     def budget_s(self) -> float:

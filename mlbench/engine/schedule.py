@@ -14,6 +14,7 @@ from mlbench.engine.group import Group, GroupOutOfMemory
 from mlbench.engine.measurement import Measurement
 from mlbench.engine.probing import Prober, differing_task_key
 from mlbench.engine.starting import Starter
+from mlbench.engine.watching import watch_lines
 from mlbench.engine.whole_run import WholeRun
 from mlbench.launch import host
 from mlbench.results.schema import MeasuredRecord
@@ -158,12 +159,18 @@ class Scheduler:
             measurement.timing = group.timings[measurement]
             measurement.baseline_timing = group.timings.get(baseline)
         try:
+            began = host.now()
             group.measure(sum(m.budget_s for m in new), sum(m.probing_s for m in new))
+            spent_s = min(host.now() - began, sum(m.budget_s for m in new))
             self._show_progress(f"checking the later steps of {titles}", new)
             whole = WholeRun(
                 self._starter, self._prober, group.timings, group.in_step, self._finish
             )
             whole.complete(group.turns)
+            compared = [m for m in new if m.baseline and not m.failure]
+            if (compared or not members) and any(m.point.is_explained for m in new):
+                self._show_progress(f"watching the lines of {titles}", new)
+                watch_lines(self._starter, group.timings, group.in_step, spent_s)
         except GroupOutOfMemory:
             self._starter.end_kept()
             half = len(members) // 2

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from mlbench.core import protocol
-from mlbench.core.protocol import Epoch, Failure, Slice
+from mlbench.core.protocol import Epoch, Failure, Lines, Slice
 from mlbench.engine import epochs, nvml
 from mlbench.engine.budget import LONG_STEP_S
 from mlbench.engine.measurement import Measurement
@@ -44,6 +44,7 @@ class Turn:
         self.steps_run = self.warm_high_water = self._graphs = 0
         self.high_waters: list[tuple[int, int]] = []  # of each slice, after the steps run by then
         self.epoch_starts: list[list[int]] = []  # in each round
+        self.lines: list[Lines] = []  # of each round, if they are watched
 
     def configure(self) -> None:
         began = host.now()
@@ -129,6 +130,7 @@ class Turn:
         pace = self.measurement.probed.pace
         pace.quickest_s = min(pace.quickest_s or math.inf, timed.step_ms / 1000) or None
         self.epoch_starts.append(timed.epoch_starts)
+        self.lines += [timed.lines] if timed.lines else []
         for name, samples in timed.periodic_ms.items():
             self.timed.periodic_ms.setdefault(name, []).extend(samples)
         self.timed.rounds.append(

@@ -68,9 +68,11 @@ class Starter:
         try:
             with worker:
                 cap = worker.cap = int(host.CAP_SHARE * host_memory.free)
-                device_memory = worker.ask(
-                    Configure(point.config, point.code.pickled, cache, cap, host_memory.free)
+                configure = Configure(
+                    point.config, point.code.pickled, cache, cap, host_memory.free
                 )
+                configure.watching = measurement.watching
+                device_memory = worker.ask(configure)
                 device_memory = device_memory or self.capacity.memory_of(point)
                 worker.set_startup_aside()
                 worker.cap = capacity.host_cap(point, host.memory())

@@ -1,6 +1,5 @@
 """What the timed rounds leave unknown: the peak of their steps, and the end of an epoch."""
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
@@ -15,7 +14,6 @@ from mlbench.engine.starting import Starter
 from mlbench.results import comparison
 from mlbench.results.schema import Timing
 
-SHORT_EPOCH_STEPS = 6
 _MOST_SHORT_EPOCHS = 11  # ten and the first, which covers a validation on every second or fifth
 _EPOCHS_SHARE = 0.25  # of the budget, after which no further short epoch begins
 # A heap that fragments moves the mark too. The shares are of the tensors' peak.
@@ -45,7 +43,7 @@ class WholeRun:
         self._find_peaks(turns)
         met = {turn.measurement for turn in turns if any(turn.epoch_starts)}
         unmet = [m for m, timing in self._timings.items() if timing.epoch_steps and m not in met]
-        unmet = [member for member in unmet if not member.failure]
+        unmet = [member for member in unmet if member.point.seeks_epoch_end and not member.failure]
         are_tight = all(self._timings[member].pairing == "tight" for member in unmet)
         for shift in [unmet] if unmet and are_tight else [[member] for member in unmet]:
             self._find_peaks(self._end_epochs_early(shift))
@@ -66,7 +64,7 @@ class WholeRun:
         if any(needed[member] for member in in_step):
             needed |= dict.fromkeys(in_step, max(max(needed[m], probed[m]) for m in in_step))
         for member, steps in needed.items():
-            if steps > probed[member] and not member.failure:
+            if steps > probed[member] and member.point.seeks_late_peak and not member.failure:
                 self._watch(member, steps, short_epochs[member])
 
     def _watch(self, member: Measurement, steps: int, short_epoch: Epoch | None) -> None:
@@ -79,12 +77,7 @@ class WholeRun:
 
     def _end_epochs_early(self, members: Sequence[Measurement]) -> list[Turn]:
         """Time one more set, whose loaders are so short that each round holds an epoch's end."""
-        short_epochs = {}
-        for member in members:
-            steps, epoch = self._timings[member].epoch_steps, member.epoch
-            assert steps and epoch
-            batches = math.ceil(SHORT_EPOCH_STEPS * epoch.batches / steps - 0.5)
-            short_epochs[member] = Epoch(max(1, batches), epoch.loader)
+        short_epochs = {m: epochs.shortened(m.epoch, self._timings[m]) for m in members}
         self._seconds = _EPOCHS_SHARE * sum(member.budget_s for member in members)
         timer = SetTimer(self._starter, {m: Timing(pairing="none") for m in members}, self._failed)
         turns, _ = timer.time(members, self, short_epochs)
@@ -116,7 +109,7 @@ class WholeRun:
         return goes_on and done < _MOST_SHORT_EPOCHS and elapsed_s < self._seconds
 
     def slices(self, turns: Sequence[Turn], round_index: int) -> list[tuple[int, int]]:
-        return [(SHORT_EPOCH_STEPS, 0)] * len(turns)
+        return [(epochs.SHORT_STEPS, 0)] * len(turns)
 
     def catching_up(self, turns: Sequence[Turn]) -> list[int]:
         return [0] * len(turns)

@@ -275,6 +275,7 @@ class CommandWorker:
             dataclasses.asdict(side) if side else None,
             dataclasses.asdict(group) if group else None,
             dataclasses.asdict(short) if (short := self._program.short_epoch) else None,
+            self._configure.watching,
         )
 
     def _wait_for_agents(self) -> list[Worker]:

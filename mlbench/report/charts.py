@@ -29,6 +29,7 @@ from mlbench.report.canvas import (
     number_rows,
     scale,
 )
+from mlbench.report.causes import explained, place_of
 from mlbench.report.ranks import has_scaling
 from mlbench.report.text import baseline_ids, ideals, style, titles
 from mlbench.results.columns import PART_COLUMNS
@@ -54,6 +55,7 @@ _COSTS = {"step_ms": "step time (ms)", "peak_mib": "peak memory (MiB)"}
 _UNMARKED = "#cbd0d8"
 _MARKERS = "osD^vPX<>p"  # one for each colour, so that a point shows from behind another
 _TICKS = 8
+_EXPLAINED = 4  # points
 
 
 @rc_context(STYLE)
@@ -61,6 +63,25 @@ def ratios(results: Sequence[Result]) -> Canvas | None:
     if not any(r.record.baseline and _is_number(r.values.get("ratio")) for r in results):
         return None
     return _ratios(results, "", "step time ÷ the baseline's")
+
+
+@rc_context(STYLE)
+def causes(results: Sequence[Result]) -> Canvas | None:
+    """A panel for the time and one for the memory of each of the first points that have causes."""
+    canvas, names = Canvas(), titles(results)
+    for result, found in explained(results)[:_EXPLAINED]:
+        for kind, unit in (("time", "ms a step"), ("memory", "peak MiB")):
+            if not (own := found.of(kind)):
+                continue
+            meaning = f"change in {unit} at {names[result]}" if result.record.baseline else unit
+            axes = canvas.rows([label(f"{place_of(c)}  {c.source}") for c in own], meaning)
+            for row, cause in enumerate(own, 1):
+                amount = (cause.value if cause.change is None else cause.change) or 0
+                is_worse = cause.change is not None and amount > 0
+                axes.barh(row, amount, height=0.3, color=RED if is_worse else PALETTE[0])
+                if cause.change_low is not None and cause.change_high is not None:
+                    axes.hlines(row, cause.change_low, cause.change_high, color="black", lw=1)
+    return canvas if canvas.axes else None
 
 
 @rc_context(STYLE)

@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from mlbench.report import causes
 from mlbench.report.table import Table, Tabulate
 from mlbench.report.text import UNPAIRED, by_sweep, printable
 from mlbench.results.folder import REPORT, SUMMARY, write_text
@@ -46,9 +47,10 @@ def json_rows(results: Sequence[Result]) -> str:
 def markdown(results: Sequence[Result], table_of: Tabulate) -> str:
     sweeps = by_sweep(results)
     if len(sweeps) == 1:
-        return _markdown_table(table_of(results))
+        return _markdown_table(table_of(results)) + _markdown_causes(results)
     parts = [
-        f"### {_escaped(name)}\n\n{_markdown_table(table_of(own))}" for name, own in sweeps.items()
+        f"### {_escaped(name)}\n\n{_markdown_table(table_of(own))}{_markdown_causes(own)}"
+        for name, own in sweeps.items()
     ]
     return "\n".join([f"{UNPAIRED}\n", *parts])
 
@@ -65,6 +67,26 @@ def _markdown_table(content: Table) -> str:
     if notes:
         lines += ["", *(f"- {_escaped(note)}" for note in notes)]
     return "\n".join(lines) + "\n"
+
+
+def _markdown_causes(results: Sequence[Result]) -> str:
+    lines = []
+    for account in causes.accounts(results):
+        lines += ["", f"**{_escaped(account.title)}**", ""]
+        for section in account.sections:
+            lines.append(f"- {_escaped(section.heading)}")
+            for item in section.items:
+                source = f": {_code(item.source)}" if item.source else ""
+                remarks = f" ({_escaped(item.remarks)})" if item.remarks else ""
+                lines.append(
+                    f"  - **{_escaped(item.amount)}** {_escaped(item.place)}{source}{remarks}"
+                )
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _code(text: str) -> str:
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {printable(text)} {fence}"
 
 
 def _row(cells: Iterable[str]) -> str:

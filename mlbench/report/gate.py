@@ -10,6 +10,7 @@ from mlbench.core.errors import UserError
 from mlbench.launch import git, worktree
 from mlbench.report import text
 from mlbench.report.answer import TOO_NOISY
+from mlbench.report.causes import place_of
 from mlbench.report.text import by_sweep, titles
 from mlbench.results import work
 from mlbench.results.deciding import overrides_to_decide
@@ -26,6 +27,7 @@ _WORDS = {FAILED: "failed", UNDECIDED: "undecided", PASSED: "passed"}  # the gra
 class Limits(NamedTuple):
     ratio: float | None
     memory_ratio: float | None
+    new_host_reads: float | None = None
 
 
 def gate(
@@ -66,6 +68,12 @@ def _sweep(results: Sequence[Result], limits: Limits) -> Iterator[tuple[int, str
                     if code == PASSED and doubt:
                         code, why = UNDECIDED, f"{why}, but that cannot be vouched for. {doubt}"
                     yield code, f"{title}: {why}"
+            if limits.new_host_reads is not None:
+                code, why = _host_reads(result, limits.new_host_reads)
+                sides = [w.text for w in result.record.warnings if w.kind in _DOUBTS_OF_SIDES]
+                if code == PASSED and sides:
+                    code, why = UNDECIDED, f"{why}, but that cannot be vouched for. {sides[0]}"
+                yield code, f"{title}: {why}"
     if not compared:
         yield (
             UNDECIDED,
@@ -148,3 +156,16 @@ def _memory(result: MeasuredResult, limit: float) -> tuple[int, str]:
             return PASSED, f"memory ratio {text.number(ratio, 4)} is within {limit:g}"
     reason = values.get("memory_ratio_reason") or values.get("ratio_reason") or "it is not a number"
     return UNDECIDED, f"no memory ratio: {reason}"
+
+
+def _host_reads(result: MeasuredResult, limit: float) -> tuple[int, str]:
+    if (found := result.record.explanation) is None:
+        return UNDECIDED, "its host reads were not counted. Measure it with `mlbench why`."
+    if (added := found.totals.get("host_reads")) is None:
+        reason = found.reasons.get("host_reads") or found.reasons.get("time")
+        return UNDECIDED, f"its host reads are unknown: {reason}"
+    said = f"{max(0, added):.3g} new host reads a step"
+    if added <= limit:
+        return PASSED, f"{said} is within {limit:g}"
+    places = ", ".join(map(place_of, found.of("host_reads")))
+    return FAILED, f"{said} is above {limit:g}, at {places}"

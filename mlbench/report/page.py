@@ -14,12 +14,16 @@ from markupsafe import Markup
 from matplotlib import style
 
 from mlbench.core.config import show
-from mlbench.report import charts, text
+from mlbench.report import causes, charts, text
 from mlbench.report.table import Tabulate
 from mlbench.report.text import UNPAIRED, by_sweep, titles, with_total
 from mlbench.results.rows import Result, frame_errors, only_measured
 
 _CHARTS = {
+    "Causes": (
+        charts.causes,
+        "The lines that explain a difference, or for one point those that cost the most.",
+    ),
     "Predicted memory": (
         charts.predicted_memory,
         "What each step would hold at its peak. The limit must also leave room for the allocator, "
@@ -84,6 +88,7 @@ def _sweep(name: str, results: Sequence[Result], table_of: Tabulate) -> dict[str
         "size": text.count(len(results), "point"),
         "table": part("The table", table_of),
         "plots": plots,
+        "causes": part("The causes", causes.accounts) or [],
         "frames": part("Errors by frame", _frames) or [],
         "tracebacks": part("Tracebacks", _tracebacks) or {},
         "profiles": part("Profiles", _profiles) or [],

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from mlbench.report import text
+from mlbench.report import causes, text
 from mlbench.report.table import Column, Rank, Table, Tabulate
 from mlbench.report.text import WIDTH, by_sweep, printable, titles
 from mlbench.results.rows import Result, only_measured
@@ -89,6 +89,19 @@ def _print(console: Console, results: Sequence[Result], content: Table, every_co
         say(line, "bold", indent="")
     for line in content.to_paste:  # a line break would cut a command short
         console.print(Text(printable(line), "bold"), soft_wrap=True)
+    for account in causes.accounts(results):
+        console.print()
+        say(account.title, "bold")
+        for section in account.sections:
+            console.print()
+            say(section.heading)
+            width = max((len(item.amount) for item in section.items), default=0)
+            indent = " " * (width + 4)
+            for item in section.items:
+                remarks = f" ({item.remarks})" if item.remarks else ""
+                say(f"  {item.amount:>{width}}  {item.place}{remarks}", indent=indent)
+                if item.source:
+                    say(f"{indent}  {item.source}", "cyan", indent=f"{indent}    ")
 
 
 def _header_lines(column: Column) -> list[str]:

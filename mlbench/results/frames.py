@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
+from msgspec.structs import asdict
 
 from mlbench.core.config import show
 from mlbench.results.columns import DETAILS, LABELS, MAIN, PREDICTED, STANDARD, Row
 from mlbench.results.metrics import busy_rounds, phase_column
 from mlbench.results.reading import Paths
-from mlbench.results.rows import Result, frame_errors, read
+from mlbench.results.rows import Result, frame_errors, only_measured, read
+from mlbench.results.schema import CAUSE_KINDS
 from mlbench.results.steps import phase_times, step_times
 
 
@@ -49,6 +51,24 @@ def load_frame_errors(*paths: Paths) -> pd.DataFrame:
     ]
     first = {"sweep": "object", "point": "object", **_label_types(results)}
     return _typed(rows, first | {key: None for row in rows for key in row if key not in first})
+
+
+def load_causes(*paths: Paths) -> pd.DataFrame:
+    """What `why` and `bisect` found: one row for each cause of each point."""
+    rows = [
+        {**asdict(cause), "rank": rank, "point": result.record.id, "sweep": result.values["sweep"]}
+        for result in only_measured(_read_and_warn(paths))
+        if (found := result.record.explanation)
+        for kind in CAUSE_KINDS
+        for rank, cause in enumerate(found.of(kind), 1)
+    ]
+    types = {**dict.fromkeys(["point", "kind", "file"], "object"), "line": "Int64"}
+    types["function"] = "object"
+    types |= dict.fromkeys(["baseline", "value", "change", "change_low", "change_high"], "float64")
+    types["rank"] = "Int64"
+    return _typed(
+        rows, types | dict.fromkeys(["source", "caller", "inside", "note", "sweep"], "object")
+    )
 
 
 def frame(results: Sequence[Result]) -> pd.DataFrame:

@@ -136,7 +136,11 @@ def _with_manifests(results: Sequence[Result]) -> list[Result]:
     for result in results:
         manifest = manifest_of(result.path.absolute().parent.parent)
         if manifest and manifest.sweep.id == result.record.sweep.id:
-            marks = {name: result.record.id == key for name, key in manifest.marks.items()}
+            own = result.record.id
+            marks = {
+                name: own in ids if isinstance(ids, list) else own == ids
+                for name, ids in manifest.marks.items()
+            }
             row = {fact_column(k) if k in marks else k: v for k, v in result.values.items()} | marks
             result = replace(result, values=row, unnamed_values=row, manifest=manifest)
         marked.append(result)

@@ -26,6 +26,8 @@ ANSWERS = ("ok", "skipped", "oom")  # the statuses that say something about the 
 EPOCH_END = "epoch_end"  # the periodic phase of what follows a pass over the training loader
 POWER_CAP = "power cap"  # the one cause in `GpuState.throttled` that is normal for a busy card
 
+CAUSE_KINDS = ("setting", "time", "memory", "host_reads")
+
 Status = Literal["ok", FailedStatus]
 Pairing = Literal["tight", "loose", "none"]
 Bytes = Annotated[int, Meta(ge=0)]
@@ -51,7 +53,7 @@ class Manifest(Struct, kw_only=True):
     argv: list[str] | None
     cwd: str
     release: str  # of mlbench, which alone may add to the folder
-    marks: dict[str, str | None] = {}  # by column, the id of the one point for which it is true
+    marks: dict[str, str | list[str] | None] = {}  # by column, the ids for which it is true
     state: dict[str, Any] | None = None  # what its mode has found, in that mode's own shape
 
 
@@ -171,6 +173,36 @@ class Profile(Struct, kw_only=True):
     note: str | None = None  # how to read the operators' times
 
 
+class Cause(Struct, kw_only=True, omit_defaults=True):
+    """A line or a setting. Its figures are in ms a step, MiB, or reads a step."""
+
+    kind: Literal["setting", "time", "memory", "host_reads"]
+    file: str | None = None
+    line: int | None = None
+    function: str  # or a setting's name
+    source: str | None = None  # the line's text
+    baseline: float | None = None
+    value: float | None = None
+    change: float | None = None
+    change_low: float | None = None
+    change_high: float | None = None
+    caller: str | None = None  # FILE:LINE, if that changed and this line did not
+    inside: str | None = None  # the library's function below it that has most of the change
+    note: str | None = None
+
+
+class Explanation(Struct, kw_only=True):
+    """Why a point differs from its baseline. With no baseline, where its costs lie."""
+
+    causes: list[Cause] = []  # within a kind, the largest first
+    totals: dict[str, float] = {}  # by kind: the measured difference, or with no baseline the whole
+    parts: dict[str, float] = {}  # MiB of the peak, as in a Prediction
+    reasons: dict[str, str] = {}  # why a kind is unknown
+
+    def of(self, kind: str) -> list[Cause]:
+        return [cause for cause in self.causes if cause.kind == kind]
+
+
 class TimeSpent(Struct, kw_only=True):
     """Where the seconds of a point's own workers went."""
 
@@ -232,6 +264,7 @@ class MeasuredRecord(Record, kw_only=True):
     parameters: Parameters = field(default_factory=Parameters)
     flops: Flops
     profile: Profile | None = None
+    explanation: Explanation | None = None
     memory: Memory
     startup: Startup
     interval: Interval | None = None

@@ -15,13 +15,14 @@ from mlbench.engine.schedule import Scheduler
 from mlbench.engine.starting import SourceWatch, Starter
 from mlbench.launch.host import describe_environment
 from mlbench.launch.launcher import Launcher
-from mlbench.results import advice, comparison, schema, work
+from mlbench.results import advice, causes, comparison, schema, work
 from mlbench.results.folder import Folder
 from mlbench.results.schema import (
     POWER_CAP,
     Advice,
     Baseline,
     Environment,
+    Explanation,
     MeasuredRecord,
     Record,
     SweepInfo,
@@ -207,7 +208,22 @@ def make_record(measurement: Measurement, sweep: SweepInfo, environment: Environ
     except Exception as error:  # a bug in a warning must not cost the timings
         text = f"mlbench could not work out its warnings: {type(error).__name__}: {error}"
         record.warnings.append(Advice("internal", text))
+    if measurement.point.is_explained:
+        record.explanation = _explanation(record, measurement)
     return record
+
+
+def _explanation(record: MeasuredRecord, measurement: Measurement) -> Explanation:
+    """Empty for the baseline of other points, whose own records have the causes."""
+    own, baseline = measurement.watched, measurement.baseline
+    if own is None or (baseline is None and record.timing.pairing != "none"):
+        return Explanation()
+    if baseline and (baseline.failure or baseline.watched is None):
+        return Explanation(reasons={"time": "the baseline did not run"})
+    try:
+        return causes.explain(record, own, baseline.watched if baseline else None)
+    except Exception as error:  # nor must one in an explanation
+        return Explanation(reasons={"time": f"mlbench failed: {type(error).__name__}: {error}"})
 
 
 def _baseline(measurement: Measurement) -> Baseline | None:

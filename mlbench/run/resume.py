@@ -68,6 +68,8 @@ def describes(record: Record, point: Point) -> bool:
         return True
     if point.measure["profile"] and record.profile is None:
         return False
+    if point.is_explained and record.explanation is None:
+        return False
     if (limit := asked_cap(point)) and max(
         record.memory.startup_peak_bytes, record.memory.peak_bytes
     ) > limit:
@@ -120,8 +122,8 @@ def notes(saved: Saved, points: Sequence[Point]) -> Iterator[str]:
     if replaced := sum(r.status == "ok" and not describes(r, point) for point, r in pairs):
         yield (
             f"{replaced} points are measured again, because they had other files or another "
-            "baseline, memory cap or commit, or no profile, or their class was defined anew. "
-            "Each earlier record is kept as result.replaced-*."
+            "baseline, memory cap or commit, no profile or causes, or their class was defined "
+            "anew. Each earlier record is kept as result.replaced-*."
         )
 
 

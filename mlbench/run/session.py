@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -123,12 +123,14 @@ class Session:
         self.points = list(points)
         return recorder
 
-    def measure_grid(self) -> Recorder:
+    def measure_grid(self, explains: bool = False) -> Recorder:
         """Plan the whole grid with its baselines, and measure what the folder lacks of it."""
         saved = self.folder.records()
         baselines = [key for key, old in saved.items() if old.status == "ok" and not old.baseline]
         with self.planner() as planner:
             points = planner.plan(baselines)
+        if explains:
+            points = [replace(point, is_explained=True) for point in points]
         recorder = self.accept(points)
         left = [point for point in self.points if not resume.is_finished(point, saved)]
         resume.delete_unplanned(self.folder, saved, self.points)

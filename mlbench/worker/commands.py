@@ -16,7 +16,7 @@ from typing import Any
 from mlbench.core import protocol
 from mlbench.core.command import Board
 from mlbench.core.config import Config
-from mlbench.worker import cuda, torch_private
+from mlbench.worker import cuda, lines, torch_private
 from mlbench.worker.clock import CLOCKS, PausedClock
 from mlbench.worker.devices import describe_machine, list_packages
 from mlbench.worker.estimate import predict
@@ -93,6 +93,7 @@ class Responder:
         host_free: int | None,
         rank: dict[str, Any] | None,
         board: str | None,
+        watching: str | None,
     ) -> protocol.DeviceMemory | None:
         if board:  # before the user's code binds them, since a step may go by the clock too
             shared = Board(Path(board))
@@ -104,6 +105,8 @@ class Responder:
             self._setup = configure_rank(config, pickled, cache, protocol.Rank(**rank), self._vote)
         if host_cap is not None and host_free is not None:
             self._setup.device.share_host(host_cap, host_free)
+        if watching:
+            lines.start(watching, config, Path.cwd(), Path(cache).parent / f"lines{os.getpid()}")
         return self._setup.device.memory()
 
     def _build(self) -> None:

@@ -83,12 +83,7 @@ class ImportLog:
 
     def _is_users(self, file: str) -> bool:
         if file not in self._is_own:
-            self._is_own[file] = not (
-                sides.is_installed(file)
-                or file.startswith((*_STANDARD_LIBRARY, *self._ignored))
-                or is_inside_mlbench(file)
-                or _is_compiler_output(file)
-            )
+            self._is_own[file] = is_users(file) and not file.startswith(self._ignored)
         return self._is_own[file]
 
     def _hash(self, file: str) -> _Hashed | None:
@@ -114,6 +109,15 @@ def _libraries() -> set[str]:
 
 def file_digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def is_users(file: str) -> bool:
+    return not (
+        sides.is_installed(file)
+        or file.startswith(_STANDARD_LIBRARY)
+        or is_inside_mlbench(file)
+        or _is_compiler_output(file)
+    )
 
 
 def is_inside_mlbench(file: str) -> bool:

@@ -24,7 +24,7 @@ from mlbench.core.protocol import (
     Slice,
     Warmup,
 )
-from mlbench.worker import torch_private
+from mlbench.worker import lines, torch_private
 from mlbench.worker.devices import Device, device_class, live_tensors
 from mlbench.worker.drift import numbers_in
 from mlbench.worker.flops import flops_of_steps
@@ -106,7 +106,12 @@ class Instance:
     def time_slice(self, steps: int, lead_in: int) -> Steps[Slice]:
         self._setup.device.reset_high_water()
         waits, began = WaitWatch(), time.perf_counter()
-        timed = yield from self.timer.time(steps, lead_in)
+        if lines.current:
+            lines.current.begin(self._setup.device)
+        before = self.timer.steps_run
+        timed = yield from self.timer.time(steps, lead_in, split=not lines.current)
+        if lines.current:
+            timed.lines = lines.current.end(self.timer.steps_run - before)
         if (waited_s := waits.longest_s()) is not None:
             timed.waited = round(min(1, waited_s / (time.perf_counter() - began)), 4)
         self._longest_step_s = max(self._longest_step_s, timed.step_ms / 1000)

@@ -35,6 +35,9 @@ __all__ = [
 DataLoaderIterator = _BaseDataLoaderIter  # the base of what iter(loader) returns
 NEXT_INDEX, RESET_PASS = "_next_index", "_reset"  # its methods
 
+LOADER_WORKER_LOOP = "torch.utils.data._utils.worker._worker_loop"
+NEXT_FROM_WORKERS = "_MultiProcessingDataLoaderIter._next_data"
+
 BROADCAST_COALESCED = "_broadcast_coalesced"  # in torch.distributed: how DDP sends its weights
 
 # Operators, as a dispatch mode sees them.
@@ -112,6 +115,18 @@ def compile_seconds() -> float:
 def record_operators(enabled: bool) -> None:
     """Switch the profiler's operator events on or off. Its memory events go on either way."""
     torch.autograd._enable_record_function(enabled)
+
+
+next_node_number = torch.autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    """Autograd numbers its nodes as it makes them. One that accumulates a gradient comes last."""
+    return node._sequence_nr()
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
 
 
 def has_real_storage(tensor: torch.Tensor) -> bool:

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from mlbench.worker import torch_private as private
 from mlbench.worker.estimate.kernels import Kernels
-from mlbench.worker.estimate.ledger import Entry, Ledger
 from mlbench.worker.estimate.operators import Shape, Shapes, Traits, tensors_among, traits_of
 from mlbench.worker.estimate.refusal import needs_values, refuse
+from mlbench.worker.ledger import Entry, Ledger
 
 _NOWHERE = 2**60  # no process has memory at this address
 _MOST_KNOWN_BYTES = {True: 2**20, False: 2**25}  # in one tensor, by whether it holds floats

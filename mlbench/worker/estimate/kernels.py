@@ -15,9 +15,9 @@ from torch.nn.functional import pad
 
 from mlbench.worker import torch_private as private
 from mlbench.worker.devices import allocations
-from mlbench.worker.estimate.ledger import Ledger, round_up
 from mlbench.worker.estimate.operators import Shape, shapes_key, tensors_among, traits_of
 from mlbench.worker.estimate.refusal import refuse
+from mlbench.worker.ledger import Ledger, round_up
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _WANT_CONTIGUOUS = (

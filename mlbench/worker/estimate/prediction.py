@@ -9,20 +9,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from mlbench.core.config import Config, has_own_setup
 from mlbench.core.errors import Skip, Unpredictable, UserError
 from mlbench.core.protocol import Flops, Prediction, Slice
 from mlbench.worker.cuda import hide_cards
-from mlbench.worker.devices import Cpu, live_objects
+from mlbench.worker.devices import Cpu
 from mlbench.worker.estimate.hollow import HollowMode
 from mlbench.worker.estimate.kernels import CpuKernels, CudaKernels
-from mlbench.worker.estimate.ledger import Allocator, CachingAllocator, Ledger
 from mlbench.worker.estimate.pretend_cuda import (
     NO_SUCH_CARD,
     PlacingMode,
@@ -33,10 +27,17 @@ from mlbench.worker.estimate.refusal import refuse
 from mlbench.worker.estimate.stand_ins import COMPILED, stand_ins, without_checkpoints
 from mlbench.worker.flops import count_flops
 from mlbench.worker.instance import LEAST_GROWTH_BYTES, Instance, awaits_periodic
+from mlbench.worker.ledger import (
+    Allocator,
+    CachingAllocator,
+    Ledger,
+    label_gradients,
+    label_lasting,
+    telling_updates_apart,
+)
 from mlbench.worker.precision import enforce
 from mlbench.worker.setup import Setup, build_workload, setup_on
 from mlbench.worker.timing import run_steps
-from mlbench.worker.torch_private import tree_leaves
 from mlbench.worker.weights import count_weights
 
 _LACKS_CUDA = "(?i)cuda|dummy base class|accelerator"  # in what torch raises without a card
@@ -100,11 +101,11 @@ def _run(setup: Setup, hollow: HollowMode, heartbeat: Callable[[], None]) -> Pre
     ledger = hollow.ledger
     instance = Instance(setup, build_workload(setup), heartbeat)
     heartbeat()
-    with _telling_updates_apart(ledger):
+    with telling_updates_apart(ledger):
         run_steps(instance.time_one_step(), instance.step)
         gc.collect()
         startup_peak, operators = ledger.peak, hollow.device_operators
-        _label_gradients(ledger)
+        label_gradients(ledger)
         ledger.restart_peak()
         lives = [ledger.live]
         steady: list[Slice] = []
@@ -118,7 +119,7 @@ def _run(setup: Setup, hollow: HollowMode, heartbeat: Callable[[], None]) -> Pre
             "The step does nothing on the GPU. Give the class's constructor a `device` argument, "
             "and put the tensors there."
         )
-    _label_lasting(ledger)
+    label_lasting(ledger)
     peak, parts = ledger.peak, ledger.parts_at_peak()
     notes = []
     if (growth := min(lives[1] - lives[0], lives[2] - lives[1])) > LEAST_GROWTH_BYTES:
@@ -145,41 +146,3 @@ def _count_flops(instance: Instance, heartbeat: Callable[[], None]) -> Flops:
         return count_flops(step, steps)
     except Unpredictable:  # as in a mixture of experts, where some rows may go to none
         return Flops(None, "counting them needs real values")
-
-
-@contextmanager
-def _telling_updates_apart(ledger: Ledger) -> Iterator[None]:
-    """What a step allocates is an activation, unless an optimizer does so."""
-    outer: list[str] = []
-
-    def enter(*_: object) -> None:
-        outer.append(ledger.part)
-        ledger.part = "other"
-
-    def leave(*_: object) -> None:
-        ledger.part = outer.pop()
-
-    ledger.part = "activations"
-    with register_optimizer_step_pre_hook(enter), register_optimizer_step_post_hook(leave):
-        yield
-
-
-def _label_gradients(ledger: Ledger) -> None:
-    """Those that there are, and those to come."""
-
-    def label(leaf: torch.Tensor) -> None:
-        if leaf.grad is not None:
-            ledger.label([leaf.grad], "gradients")
-
-    for tensor in live_objects(torch.Tensor):
-        if not nn.parameter.is_lazy(tensor) and tensor.is_leaf and tensor.requires_grad:
-            label(tensor)
-            tensor.register_post_accumulate_grad_hook(label)
-
-
-def _label_lasting(ledger: Ledger) -> None:
-    optimizers = live_objects(torch.optim.Optimizer)
-    states = tree_leaves([list(getattr(each, "state", {}).values()) for each in optimizers])
-    ledger.label((t for t in states if isinstance(t, torch.Tensor)), "optimizer_state")
-    weights = [t for t in live_objects(nn.Parameter) if not nn.parameter.is_lazy(t)]
-    ledger.label(weights, "weights")

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional as F
 
 from mlbench.worker.estimate import pretend_cuda
-from mlbench.worker.estimate.ledger import CachingAllocator
 from mlbench.worker.estimate.prediction import simulated
+from mlbench.worker.ledger import CachingAllocator
 
 MIB = 2**20
 HALF = torch.bfloat16

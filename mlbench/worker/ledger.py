@@ -6,10 +6,19 @@ An allocator says how many bytes a request takes, on the host or in torch's cach
 import math
 import weakref
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
+from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from mlbench.worker.devices import live_objects
+from mlbench.worker.torch_private import tree_leaves
 
 # From c10/core/AllocatorConfig.h.
 _MIN_BLOCK = 512
@@ -104,6 +113,7 @@ class Entry:
     block: Block | None = None
     born: int = 0
     died: float = math.inf
+    origin: Hashable = None  # the code that allocated it
 
 
 class Ledger:
@@ -173,9 +183,50 @@ class Ledger:
         self._clock += 1
         self.peak, self._peak_at = self.live, self._clock
 
+    def at_peak(self) -> list[Entry]:
+        return [entry for entry in self._booked if entry.born <= self._peak_at <= entry.died]
+
     def parts_at_peak(self) -> dict[str, int]:
         parts = dict.fromkeys(PARTS, 0)
-        for entry in self._booked:
-            if entry.block and entry.born <= self._peak_at <= entry.died:
+        for entry in self.at_peak():
+            if entry.block:
                 parts[entry.part] += entry.block.size
         return parts
+
+
+@contextmanager
+def telling_updates_apart(ledger: Ledger) -> Iterator[None]:
+    """What a step allocates is an activation, unless an optimizer does so."""
+    outer: list[str] = []
+
+    def enter(*_: object) -> None:
+        outer.append(ledger.part)
+        ledger.part = "other"
+
+    def leave(*_: object) -> None:
+        ledger.part = outer.pop()
+
+    ledger.part = "activations"
+    with register_optimizer_step_pre_hook(enter), register_optimizer_step_post_hook(leave):
+        yield
+
+
+def label_gradients(ledger: Ledger) -> None:
+    """Those that there are, and those to come."""
+
+    def label(leaf: torch.Tensor) -> None:
+        if leaf.grad is not None:
+            ledger.label([leaf.grad], "gradients")
+
+    for tensor in live_objects(torch.Tensor):
+        if not nn.parameter.is_lazy(tensor) and tensor.is_leaf and tensor.requires_grad:
+            label(tensor)
+            tensor.register_post_accumulate_grad_hook(label)
+
+
+def label_lasting(ledger: Ledger) -> None:
+    optimizers = live_objects(torch.optim.Optimizer)
+    states = tree_leaves([list(getattr(each, "state", {}).values()) for each in optimizers])
+    ledger.label((t for t in states if isinstance(t, torch.Tensor)), "optimizer_state")
+    weights = [t for t in live_objects(nn.Parameter) if not nn.parameter.is_lazy(t)]
+    ledger.label(weights, "weights")
