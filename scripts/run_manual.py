@@ -34,7 +34,7 @@ NOT_RUN = {
 # The manual's dataset, and a frame that the tiny one has.
 STAND_INS = {"~/recordings/stack_blocks": "recordings", "frame=160": "frame=16"}
 # In a short run a gate, a search or a speed target may say no. That is an answer, not a fault.
-SAYS_NO = re.compile(r"^(failed|undecided): |\bUnfinished:\s|\bMISSED\b", re.MULTILINE)
+SAYS_NO = re.compile(r"^(failed|undecided): |\bUnfinished:\s|\bMISSED\b|is\sunclear:", re.MULTILINE)
 
 
 def examples(page: Path) -> Iterator[tuple[str, str]]:

@@ -31,3 +31,8 @@ jobs:
         run: >-
           python -m mlbench report "$RUNNER_TEMP/speed" --max-ratio 1.05
           --format md >> "$GITHUB_STEP_SUMMARY"
+      - name: Why
+        if: ${{ failure() }}
+        run: |
+          python -m mlbench why 'env.revision=HEAD^1,worktree' "hydra.sweep.dir=$RUNNER_TEMP/why" -m -- train.py
+          python -m mlbench report "$RUNNER_TEMP/why" --format md >> "$GITHUB_STEP_SUMMARY"

@@ -57,6 +57,7 @@ def make(folder: Path) -> None:
     _run(folder, *git, "add", ".")
     for message in ("The base", "A pull request"):
         _run(folder, *git, "commit", "--allow-empty", "--message", message)
+    _run(folder, *git, "tag", "v1.2", "HEAD~1")
     for name, arguments in _SAVED.items():
         _run(folder, sys.executable, "-m", "mlbench", *arguments, f"hydra.sweep.dir={name}")
     shutil.copytree(folder / "DIR", folder / "DIR1")

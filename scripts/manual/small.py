@@ -29,6 +29,7 @@ _SHORT_RUNS = {
     "scripts/bench_generate.py": "--seconds 2 --trials 1",
     "scripts/bench_script.py": "--only plain --trials 1",
     "scripts/bench_tune.py": "rising --runs 1",
+    "scripts/bench_why.py": "--help",
     "scripts/calibrate.py": "--trials 1 --cases every10",
     "scripts/check_estimate.py": "large",
     "scripts/kill_and_resume.py": "--kills 1",
