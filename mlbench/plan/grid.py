@@ -15,7 +15,7 @@ from mlbench.plan.compose import Choices, Composer, is_referred_to, last_of_each
 from mlbench.plan.config_tree import ConfigTree
 from mlbench.plan.mistakes import did_you_mean
 from mlbench.plan.request import Axis, Override, Request, refuse_too_many
-from mlbench.plan.validate import validated
+from mlbench.plan.validate import Allowed, validate_section, validated
 
 Cell = list[Override]  # one combination of the grid's values
 _CHECKED_EARLY = 8  # values of each key, before the wait for torch.
@@ -73,6 +73,14 @@ class Grid:
             if isinstance(config.get(name), dict):  # as against a label of that name
                 del config[name]
         return validated(config), choices
+
+    def section(self, name: str, keys: dict[str, Allowed], example: str) -> dict[str, Any]:
+        """A mode's own keys, checked."""
+        values = self.composer.compose(self.cells[0])[0].get(name)
+        if not isinstance(values, dict):
+            raise UserError(f"{name} must hold keys, as in {example}.")
+        validate_section(name, values, keys)
+        return values
 
     def overrides(self, cell: Cell, over: Sequence[Override] = ()) -> list[Override]:
         """The cell with `over` in place, worded so that few new configs must be composed."""

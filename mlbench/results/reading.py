@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -18,6 +18,7 @@ RECORD = "result.json"
 MANIFEST = "sweep.json"
 _RECORD_KEYS = (b'"format_version"', b'"sweep"')  # near the start of every record
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+State = TypeVar("State")
 
 
 class NewerFormat(UserError):
@@ -80,6 +81,16 @@ def manifest_in(folder: Path) -> Manifest | None:
     try:
         return read_manifest(folder)
     except UserError:  # a record can be read alone
+        return None
+
+
+def state_in(manifest: Manifest | None, mode: str, shape: type[State]) -> State | None:
+    """What that mode has saved. If it cannot be read, the points still open as a plain sweep."""
+    if manifest is None or manifest.sweep.mode != mode:
+        return None
+    try:
+        return msgspec.convert(manifest.state, shape)
+    except msgspec.ValidationError:
         return None
 
 

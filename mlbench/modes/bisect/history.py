@@ -1,9 +1,8 @@
 """The range of commits that is searched, and what the search keeps in `sweep.json`."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
 from mlbench.core.errors import UserError
@@ -11,7 +10,8 @@ from mlbench.launch import git
 from mlbench.modes.bisect.search import Level, Rules, Search
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Request
-from mlbench.plan.validate import Allowed, validate_section
+from mlbench.plan.validate import Allowed
+from mlbench.results.reading import state_in
 from mlbench.results.schema import Manifest
 
 EXAMPLE = "python -m mlbench bisect v1.2..HEAD -- train.py"
@@ -61,12 +61,7 @@ class Bisection(Struct, kw_only=True):
 
 
 def bisection_in(manifest: Manifest | None) -> Bisection | None:
-    if manifest is None or manifest.sweep.mode != "bisect":
-        return None
-    try:
-        return msgspec.convert(manifest.state, Bisection)
-    except msgspec.ValidationError:  # the commits still open, as a plain sweep
-        return None
+    return state_in(manifest, "bisect", Bisection)
 
 
 class History(Grid):
@@ -92,11 +87,7 @@ class History(Grid):
                 "bisect chooses each comparison from the last, so it takes no baseline and no "
                 "hydra/launcher. Remove that."
             )
-        section: Any = self.composer.compose(self.cells[0])[0].get("bisect")
-        if not isinstance(section, dict):
-            raise UserError("bisect must hold keys, as in bisect.metric=memory.")
-        validate_section("bisect", section, _KEYS)
-        self.metric: str = section["metric"]
+        self.metric: str = self.section("bisect", _KEYS, "bisect.metric=memory")["metric"]
 
 
 def _commits_in(text: str) -> list[Commit]:

@@ -16,7 +16,7 @@ from mlbench.plan.grid import Cell, Grid
 from mlbench.plan.mistakes import did_you_mean
 from mlbench.plan.points import Planner
 from mlbench.plan.request import Axis, Override, Request
-from mlbench.plan.validate import FROM_ZERO, POSITIVE, Allowed, validate_section
+from mlbench.plan.validate import FROM_ZERO, POSITIVE, Allowed
 
 _BATCH_NAME = re.compile(r"(batch([_-]?(size|sz))?|[._-]m?bsz?)$", re.IGNORECASE)
 _CHECKED_EARLY = 8  # values of each key, and sizes for each of those
@@ -46,10 +46,7 @@ class Space(Grid):
                 "tune searches on one device, and cannot use device.count above 1. Tune without "
                 "it, and then sweep the best setting with device.count=1,2,4 -m."
             )
-        self.tune: Any = self.composer.compose(self.cells[0])[0].get("tune")
-        if not isinstance(self.tune, dict):
-            raise UserError("tune must hold keys, as in tune.seconds=300.")
-        validate_section("tune", self.tune, _TUNE_KEYS)
+        self.tune: Any = self.section("tune", _TUNE_KEYS, "tune.seconds=300")
         varying = [axis for axis in map(_without_repeats, self.axes) if len(axis) > 1]
         if not varying:
             raise UserError(

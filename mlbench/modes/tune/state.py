@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from mlbench.core.command import BACKWARDS
 from mlbench.results import comparison, work
 from mlbench.results.metrics import metrics
+from mlbench.results.reading import state_in
 from mlbench.results.schema import Manifest, MeasuredRecord
 from mlbench.results.stats import Estimate
 
@@ -69,12 +70,7 @@ class Tuning(Struct, kw_only=True):
 
 
 def tuning_in(manifest: Manifest | None) -> Tuning | None:
-    if manifest is None or manifest.sweep.mode != "tune":
-        return None
-    try:
-        return msgspec.convert(manifest.state, Tuning)
-    except msgspec.ValidationError:  # the trials still open, as a plain sweep
-        return None
+    return state_in(manifest, "tune", Tuning)
 
 
 def is_latency(record: MeasuredRecord) -> bool:
