@@ -21,6 +21,7 @@ FailedStatus = Literal["skipped", "oom", "timeout", "error", "interrupted"]
 ReplyT = TypeVar("ReplyT")
 
 HEARTBEAT, VOTE, DONE, FAILED = "heartbeat", "vote", "done", "failed"
+LEAST_GROWTH_BYTES = 4096  # in a step, for memory to count as growing
 STACK_SIGNAL = signal.SIGURG  # has a rank write its stack. It is harmless to any other process
 
 
@@ -273,7 +274,9 @@ class Lines:
     """A slice by the user's lines. Its lists and dicts are filled by one kind of watch."""
 
     steps: int
-    sources: dict[str, str] = field(default_factory=dict)  # the text of each file that is named
+    sources: dict[str, str] = field(
+        default_factory=dict
+    )  # of the files that it is the first to name
     time_ms: list[Charge] = field(default_factory=list)
     loader_ms: list[Charge] = field(default_factory=list)  # in a loader's workers
     peak_bytes: list[Charge] = field(default_factory=list)

@@ -108,6 +108,9 @@ class _Runs:
             if turns:  # the rest run as many steps
                 plan.fewest = len(turns[0].lines)
                 plan.most = plan.fewest
+        for turn in turns:
+            for lines in turn.lines:
+                self.watched[members[turn.measurement]].sources |= lines.sources
         return {members[turn.measurement]: turn for turn in turns}
 
     def quiet_lines(self, member: Measurement, turns: Mapping[Measurement, Turn]) -> list[Lines]:

@@ -64,21 +64,22 @@ def _sweep(results: Sequence[Result], limits: Limits) -> Iterator[tuple[int, str
             doubt = _doubt(result, by_id.get(result.record.baseline.id))
             for limit, judge in ((limits.ratio, _time), (limits.memory_ratio, _memory)):
                 if limit is not None:
-                    code, why = judge(result, limit)
-                    if code == PASSED and doubt:
-                        code, why = UNDECIDED, f"{why}, but that cannot be vouched for. {doubt}"
-                    yield code, f"{title}: {why}"
+                    yield _unless_doubted(title, *judge(result, limit), doubt)
             if limits.new_host_reads is not None:
-                code, why = _host_reads(result, limits.new_host_reads)
-                sides = [w.text for w in result.record.warnings if w.kind in _DOUBTS_OF_SIDES]
-                if code == PASSED and sides:
-                    code, why = UNDECIDED, f"{why}, but that cannot be vouched for. {sides[0]}"
-                yield code, f"{title}: {why}"
+                sides = (w.text for w in result.record.warnings if w.kind in _DOUBTS_OF_SIDES)
+                finding = _host_reads(result, limits.new_host_reads)
+                yield _unless_doubted(title, *finding, next(sides, None))
     if not compared:
         yield (
             UNDECIDED,
             "no point was compared with a baseline. The gate needs two measured points.",
         )
+
+
+def _unless_doubted(title: str, code: int, why: str, doubt: str | None) -> tuple[int, str]:
+    if code == PASSED and doubt:
+        return UNDECIDED, f"{title}: {why}, but that cannot be vouched for. {doubt}"
+    return code, f"{title}: {why}"
 
 
 def _why_stale(result: MeasuredResult) -> str | None:

@@ -13,6 +13,7 @@ from mlbench.core.contract import refuse_lazy
 from mlbench.core.device_kinds import HOST, KINDS
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import (
+    LEAST_GROWTH_BYTES,
     Columns,
     Command,
     Facts,
@@ -41,7 +42,6 @@ WARMUP_STEPS = 32  # enough to see the end of a slow start of 20
 LONG_STEP_S = 0.25  # a longer step is not warmed up: its first set shows whether it had settled
 COMPILED_WARMUP_STEPS = 2  # CUDA graphs are recorded on the second step, and replayed on the third
 _EVEN_PEAKS = 1.005
-LEAST_GROWTH_BYTES = 4096
 _MODULE_BYTES = 128 * 2**10  # of host memory, for each module that is imported
 _COMPILER_BYTES = 2**30
 _APART = (

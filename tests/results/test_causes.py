@@ -29,7 +29,7 @@ def side(time, source=None, loader=None, peak=None, reads=None, seed=0, settings
     keys = [*time, *(loader or {}), *(peak or {}), *(reads or {})]
     texts = [text.partition("#")[0] for key in keys for text in key.split(" > ")]
     source = source or list(dict.fromkeys(texts))
-    watched, sources = Watched(), {"train.py": "\n".join(source)}
+    watched = Watched(sources={"train.py": "\n".join(source)})
     for _ in range(12):
         pace = rng.uniform(0.5, 2)
 
@@ -37,13 +37,13 @@ def side(time, source=None, loader=None, peak=None, reads=None, seed=0, settings
             return pace * rng.gauss(1, 0.03)
 
         watched.sampled.append(
-            Lines(1, sources, charges(source, time, noise), charges(source, loader or {}, noise))
+            Lines(1, {}, charges(source, time, noise), charges(source, loader or {}, noise))
         )
     for index in range(1, 5):
         held = charges(
             source, {k: MIB * (v(index) if callable(v) else v) for k, v in (peak or {}).items()}
         )
-        lines = Lines(2, sources, peak_bytes=held, live_bytes=held, settings=settings or {})
+        lines = Lines(2, peak_bytes=held, live_bytes=held, settings=settings or {})
         lines.host_reads, lines.parts = charges(source, reads or {}), {"other": index}
         watched.inspected.append(lines)
     return watched

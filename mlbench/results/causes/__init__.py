@@ -8,7 +8,8 @@ from itertools import pairwise
 from typing import Any
 
 from mlbench.core.device_kinds import MIB
-from mlbench.core.protocol import LOADER_WAIT, Charge, Frame, Lines
+from mlbench.core.protocol import LEAST_GROWTH_BYTES, LOADER_WAIT, Charge, Frame, Lines
+from mlbench.core.switches import Switch
 from mlbench.results import stats
 from mlbench.results.causes.accounts import Accounts, Rounds, Side
 from mlbench.results.causes.matching import Line, Matching
@@ -19,24 +20,8 @@ MOST_CAUSES, MOST_LINES = 5, 8  # of each kind: in a comparison, and for one poi
 _OF_THE_DIFFERENCE, _OF_THE_WHOLE = 0.05, 0.01  # the least that a cause has
 _OFFSETS = 0.25  # of the difference: the least for a change in the other direction
 _LINE_OFFSET = 0.05  # by which a line's share may differ between two processes that are alike
-_LEAST_GROWTH_MIB = 4096 / MIB  # in a step
 _IN_LOADER = "in a loader's workers, as far as the step feels it"
-# What a line that sets each of these says.
-_SETTERS = {
-    "anomaly detection": "anomaly",
-    "deterministic algorithms": "deterministic",
-    "TF32": "tf32|matmul_precision|fp32_precision",
-    "attention back ends": "sdpa?_kernel|_sdp",
-    "threads": "(?i)num_threads",
-    "autocast": "autocast|-mixed|[bf][fp]16 ?=",
-    "default dtype": "default_dtype",
-    "cudnn.benchmark": "benchmark",
-    "cudnn.deterministic": "deterministic",
-    "cudnn.enabled": "cudnn",
-    "mkldnn.enabled": "mkldnn",
-    "torch's profiler": "profile",
-    "garbage collection": r"gc\.",
-}
+Causes = dict[Line, Cause]
 
 
 @dataclass
@@ -48,12 +33,10 @@ class Watched:
     epoch_steps: float | None = None
     inspected: list[Lines] = field(default_factory=list)
     reasons: dict[str, str] = field(default_factory=dict)  # why a run failed
-
-    def sources(self) -> dict[str, str]:
-        return {file: text for one in self._all() for file, text in one.sources.items()}
+    sources: dict[str, str] = field(default_factory=dict)
 
     def frames(self) -> Iterator[Frame]:
-        for one in self._all():
+        for one in (*self.sampled, *self.ends, *self.inspected):
             for charge in (*one.time_ms, *one.loader_ms, *one.peak_bytes, *one.host_reads):
                 yield from reversed(charge.stack)
 
@@ -70,9 +53,6 @@ class Watched:
 
     def fullest(self) -> Lines:
         return max(self.inspected, key=lambda one: sum(one.parts.values()))
-
-    def _all(self) -> list[Lines]:
-        return [*self.sampled, *self.ends, *self.inspected]
 
 
 def explain(record: MeasuredRecord, own: Watched, baseline: Watched | None) -> Explanation:
@@ -106,9 +86,7 @@ class _Sides:
     def __init__(self, own: Watched, baseline: Watched | None) -> None:
         self._new, self._old = own, baseline or Watched()
         self._most = MOST_CAUSES if baseline else MOST_LINES
-        self._matching = Matching(
-            self._old.sources(), own.sources(), self._old.frames(), own.frames()
-        )
+        self._matching = Matching(self._old.sources, own.sources, self._old.frames(), own.frames())
 
     def time_causes(self, row: Mapping[str, Any]) -> list[Cause]:
         """Each line's share of its own side, times that side's step in the paired rounds."""
@@ -120,23 +98,24 @@ class _Sides:
         least = max(_OF_THE_DIFFERENCE * abs(after_ms - before_ms), _OF_THE_WHOLE * before_ms)
         accounts = Accounts(self._matching, old, new)
         causes = self._clear_changes(accounts, least, of_ratio)
+        steps_own = {line: c for line, c in causes.items() if c.inside != LOADER_WAIT}
+        edited = self._edits(steps_own)
         difference, verdict = after_ms - before_ms, stats.verdict(step)
         if verdict == "unclear":  # the edits decide, unless they only trade time
-            causes = [c for c in causes if self._is_edit(c) or c.inside == LOADER_WAIT]
-            net = self._net_of_edits(accounts, causes)
+            waits = {line: c for line, c in causes.items() if line not in steps_own}
+            net = self._net_of_edits(accounts, edited | waits)
             difference = net if abs(net) > stats.SAME_WITHIN * before_ms else 0
         if verdict == "same" or not difference:
             return []
-        edited = [c for c in causes if self._is_edit(c) and c.inside != LOADER_WAIT]
-        left = difference - sum(c.change or 0 for c in edited if (c.change or 0) * difference > 0)
+        changes = [cause.change or 0 for cause in edited.values()]
+        left = difference - sum(change for change in changes if change * difference > 0)
         if in_loaders := self._loader_causes(old.factor, new.factor, left, least, of_ratio):
             # Workers that compete for the cores slow every other line, which is then no cause.
-            is_all = abs(left - sum(cause.change or 0 for cause in in_loaders)) < least
-            others = edited if is_all else [c for c in causes if c.inside != LOADER_WAIT]
-            causes = others + in_loaders
+            is_all = abs(left - sum(c.change or 0 for c in in_loaders.values())) < least
+            causes = (edited if is_all else steps_own) | in_loaders
         if verdict == "unclear":
-            causes = list(filter(self._is_edit, causes))
-        return self._with_offsets(causes, difference)
+            causes = self._edits(causes)
+        return self._with_offsets(list(causes.values()), difference)
 
     def time_lines(self, step_ms: float) -> list[Cause]:
         """The wait for a loader is divided among the lines of its workers."""
@@ -190,7 +169,7 @@ class _Sides:
         edited = self._matching.edited()
         for name in (name for name in after if before.get(name, after[name]) != after[name]):
             cause = _setting(name, " and ".join(before[name]), " and ".join(after[name]))
-            setter = _SETTERS.get(name)
+            setter = next((switch.setter for switch in Switch if switch.title == name), None)
             for line in edited if setter else ():
                 if not cause.file and re.search(str(setter), text := self._matching.text(line)):
                     cause.file, cause.line, cause.source = line.file, line.number, text
@@ -200,9 +179,9 @@ class _Sides:
         sides = Side(old, self._matching.of_old, old_factor), Side(new, Line, new_factor)
         return Accounts(self._matching, *sides)
 
-    def _clear_changes(self, accounts: Accounts, least: float, of_ratio: float) -> list[Cause]:
+    def _clear_changes(self, accounts: Accounts, least: float, of_ratio: float) -> Causes:
         """Those whose interval excludes 0. It joins the two sides' (Zou and Donner 2008)."""
-        causes, stall = [], stats.SAME_WITHIN * sum(accounts.before.values())
+        causes, stall = Causes(), stats.SAME_WITHIN * sum(accounts.before.values())
         for line, change in list(accounts.changes.items()):
             # One stall can make a line that is the same on both sides look new.
             if abs(change) < (max(least, stall) if self._matching.is_unedited(line) else least):
@@ -214,18 +193,17 @@ class _Sides:
             below = math.hypot(after - after / after_by, before * before_by - before)
             above = math.hypot(after * after_by - after, before - before / before_by)
             if change - below > 0 or change + above < 0:
-                causes.append(accounts.cause("time", line))
-                causes[-1].change_low, causes[-1].change_high = change - below, change + above
+                cause = causes[line] = accounts.cause("time", line)
+                cause.change_low, cause.change_high = change - below, change + above
         return self._moved_to_edits_without_calls(causes)
 
-    def _moved_to_edits_without_calls(self, causes: list[Cause]) -> list[Cause]:
+    def _moved_to_edits_without_calls(self, causes: Causes) -> Causes:
         """Such an edit's time shows at the next call, which may be on each of two branches."""
-        kept, moved = [], {}
-        for cause in causes:
-            line = Line(str(cause.file), cause.line or 0)
+        kept, moved = Causes(), Causes()
+        for line, cause in causes.items():
             edit = (cause.change or 0) > 0 and self._matching.edit_without_call_above(line)
             if not edit:
-                kept.append(cause)
+                kept[line] = cause
                 continue
             if edit not in moved:
                 moved[edit] = Cause(
@@ -236,40 +214,41 @@ class _Sides:
             for name in ("change", "change_low", "change_high"):
                 setattr(moved[edit], name, (getattr(moved[edit], name) or 0) + getattr(cause, name))
             moved[edit].value = moved[edit].change
-        return [*kept, *moved.values()]
+        return kept | moved
 
     def _loader_causes(
         self, old_factor: float, new_factor: float, left_ms: float, least: float, of_ratio: float
-    ) -> list[Cause]:
+    ) -> Causes:
         """Workers run beside the step, so they get at most the `left_ms` that no edit explains."""
         old, new = ([one.loader_ms for one in side.sampled] for side in (self._old, self._new))
         accounts = self._accounts(old, new, old_factor, new_factor)
         causes = self._clear_changes(accounts, least, of_ratio)
-        causes = [cause for cause in causes if (cause.change or 0) * left_ms > 0]
+        causes = {line: c for line, c in causes.items() if (c.change or 0) * left_ms > 0}
         if abs(left_ms) < least or not causes:
-            return []
-        felt = min(1, left_ms / sum(cause.change or 0 for cause in causes))
-        for cause in causes:
+            return {}
+        felt = min(1, left_ms / sum(cause.change or 0 for cause in causes.values()))
+        for cause in causes.values():
             for name in ("baseline", "value", "change", "change_low", "change_high"):
                 setattr(cause, name, felt * getattr(cause, name))
             cause.note = _IN_LOADER
         return causes
 
-    def _net_of_edits(self, accounts: Accounts, causes: Sequence[Cause]) -> float:
+    def _net_of_edits(self, accounts: Accounts, causes: Causes) -> float:
         """The change in these causes, and in every line that was edited or removed."""
-        edits = {
-            line[:2]: change
+        changes = {
+            line: change
             for line, change in accounts.changes.items()
-            if not (line.is_gone or self._matching.is_unedited(line))
+            if not self._matching.is_unedited(line)
         }
-        gone = sum(change for line, change in accounts.changes.items() if line.is_gone)
-        named = {(c.file, c.line): c.change or 0 for c in causes if c.value}
-        return gone + sum((edits | named).values())
+        return sum((changes | {line: c.change or 0 for line, c in causes.items()}).values())
 
-    def _is_edit(self, cause: Cause) -> bool:
-        return bool(cause.caller) or self._matching.has_changed(
-            Line(str(cause.file), cause.line or 0)
-        )
+    def _edits(self, causes: Causes) -> Causes:
+        """Those whose line, or its caller, was edited, added or removed."""
+        return {
+            line: cause
+            for line, cause in causes.items()
+            if cause.caller or line.is_gone or self._matching.has_changed(line)
+        }
 
     def _with_offsets(self, causes: Sequence[Cause], difference: float) -> list[Cause]:
         """The causes of the difference, and then the large changes that work against it."""
@@ -291,7 +270,7 @@ def _growth(side: Watched, line_of: Any) -> dict[Line, float]:
         for line, size in (held[-1] if steps else {}).items()
         if all(later.get(line, 0) > earlier.get(line, 0) for earlier, later in pairwise(held))
     }
-    return {line: mib for line, mib in growth.items() if mib > _LEAST_GROWTH_MIB}
+    return {line: mib for line, mib in growth.items() if mib * MIB > LEAST_GROWTH_BYTES}
 
 
 def _by_innermost(charges: Sequence[Charge], line_of: Any) -> dict[Line, float]:

@@ -12,7 +12,7 @@ import torch
 
 from mlbench.core.config import Config, has_own_setup
 from mlbench.core.errors import Skip, Unpredictable, UserError
-from mlbench.core.protocol import Flops, Prediction, Slice
+from mlbench.core.protocol import LEAST_GROWTH_BYTES, Flops, Prediction, Slice
 from mlbench.worker.cuda import hide_cards
 from mlbench.worker.devices import Cpu
 from mlbench.worker.estimate.hollow import HollowMode
@@ -26,7 +26,7 @@ from mlbench.worker.estimate.pretend_cuda import (
 from mlbench.worker.estimate.refusal import refuse
 from mlbench.worker.estimate.stand_ins import COMPILED, stand_ins, without_checkpoints
 from mlbench.worker.flops import count_flops
-from mlbench.worker.instance import LEAST_GROWTH_BYTES, Instance, awaits_periodic
+from mlbench.worker.instance import Instance, awaits_periodic
 from mlbench.worker.ledger import (
     Allocator,
     CachingAllocator,

@@ -75,8 +75,9 @@ class Places:
         ]
 
     def sources(self) -> dict[str, str]:
-        """Of all the files that were named so far."""
-        return dict(self._sources)
+        """Of the files that were first named since the last call."""
+        sources, self._sources = self._sources, {}
+        return sources
 
     def _name(self, file: str) -> str:
         if file not in self._names:

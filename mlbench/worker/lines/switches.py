@@ -1,4 +1,4 @@
-"""The global switches that change what every line costs."""
+"""Reading the global switches, and the versions of the packages."""
 
 import gc
 import sys
@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch.backends import cuda, cudnn, mkldnn
 
+from mlbench.core.switches import Switch
 from mlbench.worker import sides, torch_private
 
 _ATTENTION = {
@@ -28,22 +29,22 @@ def _tf32(backend: object) -> object:
     return getattr(backend, "allow_tf32", False)
 
 
-def readers(kind: str) -> dict[str, Callable[[], object]]:
+def readers(kind: str) -> dict[Switch, Callable[[], object]]:
     """They are read at each call to torch, since a `with` block may hold one for a few lines."""
     return {
-        "anomaly detection": torch.is_anomaly_enabled,
-        "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
-        "TF32": lambda: _tf32(cuda.matmul),
-        "attention back ends": lambda: " ".join(n for n, is_on in _ATTENTION.items() if is_on()),
-        "threads": torch.get_num_threads,
-        "autocast": lambda: _autocast(kind),
-        "default dtype": torch.get_default_dtype,
-        "cudnn.benchmark": lambda: cudnn.benchmark,
-        "cudnn.deterministic": lambda: cudnn.deterministic,
-        "cudnn.enabled": lambda: cudnn.enabled,
-        "mkldnn.enabled": lambda: mkldnn.enabled,
-        "torch's profiler": torch_private.is_profiling,
-        "garbage collection": gc.isenabled,
+        Switch.ANOMALY: torch.is_anomaly_enabled,
+        Switch.DETERMINISTIC: torch.are_deterministic_algorithms_enabled,
+        Switch.TF32: lambda: _tf32(cuda.matmul),
+        Switch.ATTENTION: lambda: " ".join(n for n, is_on in _ATTENTION.items() if is_on()),
+        Switch.THREADS: torch.get_num_threads,
+        Switch.AUTOCAST: lambda: _autocast(kind),
+        Switch.DEFAULT_DTYPE: torch.get_default_dtype,
+        Switch.CUDNN_BENCHMARK: lambda: cudnn.benchmark,
+        Switch.CUDNN_DETERMINISTIC: lambda: cudnn.deterministic,
+        Switch.CUDNN: lambda: cudnn.enabled,
+        Switch.MKLDNN: lambda: mkldnn.enabled,
+        Switch.PROFILER: torch_private.is_profiling,
+        Switch.GARBAGE_COLLECTION: gc.isenabled,
     }
 
 

@@ -74,8 +74,8 @@ class TensorWatch(Watch):
             if reads:
                 self._read_at[self.where(caller)] += 1
             if isinstance(result, Tensor):
-                for setting, read in self._readers.items():
-                    self._settings[setting].add(read())
+                for switch, read in self._readers.items():
+                    self._settings[switch.title].add(read())
         return result
 
     def _book(self, tensors: Iterable[Tensor]) -> None:
