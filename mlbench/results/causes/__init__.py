@@ -97,14 +97,20 @@ class _Sides:
         of_ratio = math.log(step.high / step.low) / 2 if step.high and step.low else 0
         least = max(_OF_THE_DIFFERENCE * abs(after_ms - before_ms), _OF_THE_WHOLE * before_ms)
         accounts = Accounts(self._matching, old, new)
+        difference, verdict = after_ms - before_ms, stats.verdict(step)
+        if verdict == "unclear" and (paced := self._by_unedited_lines(accounts, of_ratio)):
+            new = Side(self._new.times(), Line, whole=after_ms * paced[0])
+            accounts, of_ratio = Accounts(self._matching, old, new), paced[1]
         causes = self._clear_changes(accounts, least, of_ratio)
         steps_own = {line: c for line, c in causes.items() if c.inside != LOADER_WAIT}
         edited = self._edits(steps_own)
-        difference, verdict = after_ms - before_ms, stats.verdict(step)
         if verdict == "unclear":  # the edits decide, unless they only trade time
             waits = {line: c for line, c in causes.items() if line not in steps_own}
             net = self._net_of_edits(accounts, edited | waits)
-            difference = net if abs(net) > stats.SAME_WITHIN * before_ms else 0
+            if abs(net) > stats.SAME_WITHIN * before_ms:
+                difference = net
+            else:  # a worker's edit may still take the step's cores
+                causes = edited = steps_own = {}
         if verdict == "same" or not difference:
             return []
         changes = [cause.change or 0 for cause in edited.values()]
@@ -178,6 +184,24 @@ class _Sides:
     def _accounts(self, old: Rounds, new: Rounds, old_factor: float, new_factor: float) -> Accounts:
         sides = Side(old, self._matching.of_old, old_factor), Side(new, Line, new_factor)
         return Accounts(self._matching, *sides)
+
+    def _by_unedited_lines(self, accounts: Accounts, of_ratio: float) -> tuple[float, float] | None:
+        """Lines that nobody edited tell the machine's pace, where they do so better than the ratio.
+
+        Returns the factor on the point's times that makes those equal, and its half-width.
+        """
+        lines = [
+            one for one in accounts.changes if not (one.is_gone or self._matching.has_changed(one))
+        ]
+        before, after = (
+            sum(side[one] for one in lines) for side in (accounts.before, accounts.after)
+        )
+        if not (before and after):
+            return None
+        share = min(before / sum(accounts.before.values()), after / sum(accounts.after.values()))
+        half_width = _LINE_OFFSET / share
+        is_better = max(half_width, abs(math.log(before / after))) < of_ratio
+        return (before / after, half_width) if is_better else None
 
     def _clear_changes(self, accounts: Accounts, least: float, of_ratio: float) -> Causes:
         """Those whose interval excludes 0. It joins the two sides' (Zou and Donner 2008)."""
