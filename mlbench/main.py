@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from mlbench.cli.parser import BAD_INPUT, interrupted_exit_code
 from mlbench.core.errors import UserError
+from mlbench.core.interpreter import without_collections
 from mlbench.report.text import WIDTH, printable
 
 
@@ -19,7 +20,8 @@ def main(argv: list[str] | None = None) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     try:
-        from mlbench.cli import asking, report  # slow, so Ctrl-C must be handled by now
+        with without_collections():
+            from mlbench.cli import asking, report  # slow, so Ctrl-C must be handled by now
 
         match argv:
             case ["report", *arguments]:

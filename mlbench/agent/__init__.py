@@ -19,6 +19,7 @@ from mlbench.worker import sides
 from mlbench.worker.imports import ImportLog
 
 COMPILER = "torch._dynamo"  # named here, since torch_private imports torch
+_LARGE_LIBRARIES = ("lightning", "pytorch_lightning", "transformers.trainer")
 _CACHES = {"TORCHINDUCTOR_CACHE_DIR": "", "TRITON_CACHE_DIR": "triton"}
 
 
@@ -42,6 +43,8 @@ def start(run_folder: str) -> None:
     for name in ("random", "numpy.random"):
         patcher.on_import(name, partial(_seed, orders.config["seed"]))
     patcher.before_import(COMPILER, partial(_choose_caches, orders, dict(os.environ)))
+    for name in _LARGE_LIBRARIES:  # which the patcher then imports sooner
+        patcher.before_import(name, lambda: None)
 
     imports = ImportLog(Path(orders.cwd), ignored=orders.scratch)
 

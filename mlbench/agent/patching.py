@@ -7,6 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
 
+from mlbench.core.interpreter import without_collections
+
 Wrapper = Callable[..., Any]  # takes the original function, and then the caller's arguments
 Patch = Callable[[ModuleType], None]
 
@@ -88,7 +90,8 @@ class Patcher:
         name = module.__name__
         for action in self._before.pop(name, []):
             action()
-        loader.exec_module(module)
+        with without_collections():
+            loader.exec_module(module)
         for patch in self._after.pop(name, []):
             patch(sys.modules[name])
 

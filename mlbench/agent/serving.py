@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import dataclasses
 import faulthandler
+import gc
 import json
 import os
 import socket
@@ -104,6 +105,8 @@ class Agent:
         self._build_s = time.perf_counter() - self._began
         self._watching.close()
         torch_private.import_compiler()
+        if gc.isenabled() and not self._orders.watches_memory:  # as a watch of memory does too
+            gc.collect()  # the collection that the imports were spared must not fall in a step
         # The worker watches the files of imported modules for edits, but passes over __main__.
         sys.modules["__script__"] = sys.modules["__main__"]
         link = self._link = self._connect()
