@@ -30,7 +30,15 @@ from mlbench.core.device_kinds import HOST, KINDS
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import Epoch, Rank
 from mlbench.worker import cuda, lines, ranks, torch_private
-from mlbench.worker.devices import Cpu, Device, Usage, live_tensors, open_device, versions
+from mlbench.worker.devices import (
+    Cpu,
+    Device,
+    Usage,
+    live_tensors,
+    old_objects_frozen,
+    open_device,
+    versions,
+)
 from mlbench.worker.imports import ImportLog
 from mlbench.worker.instance import Built, Instance
 from mlbench.worker.link import Link
@@ -149,7 +157,8 @@ class Agent:
             case protocol.RunProbe():
                 peak = max(self._building.peak, self._device.peak_so_far())
                 built = Built(self._build_s, peak, self._modules)
-                probe = yield from self._instance.probe(built, command)
+                with old_objects_frozen():
+                    probe = yield from self._instance.probe(built, command)
                 return dataclasses.replace(probe, versions=versions())
             case protocol.TimeSlice():
                 timed = yield from self._instance.answer(command)

@@ -7,6 +7,7 @@ import pkgutil
 import platform
 import re
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 _EVENT_BYTES = 2048  # that the profiler takes to record one allocation
 _FLUSH_S = 0.5
+_frozen: list[weakref.ref[Any]] = []  # those that the collector does not list for now
 
 
 @dataclass
@@ -201,9 +203,23 @@ def allocations() -> Iterator[list[int]]:
     changes.extend(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]")
 
 
+@contextmanager
+def old_objects_frozen() -> Iterator[None]:
+    """A probe collects garbage and looks for tensors often, and the libraries are most objects."""
+    kinds = torch.Tensor, torch.nn.Module, torch.optim.Optimizer
+    _frozen[:] = [weakref.ref(item) for item in gc.get_objects() if issubclass(type(item), kinds)]
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        _frozen.clear()
+
+
 def live_objects(kind: type[T]) -> list[T]:
     # Not isinstance, which would wake a lazy proxy by asking for its __class__.
-    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
+    every: tuple[Any, ...] = (*gc.get_objects(), *(reference() for reference in _frozen))
+    return [item for item in every if issubclass(type(item), kind)]
 
 
 def live_tensors() -> list[torch.Tensor]:
