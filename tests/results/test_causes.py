@@ -191,3 +191,14 @@ def test_an_unclear_row_names_only_edits_that_add_time(explain):
     assert explain(side(BASE), side(split, seed=1), 1, width=0.3).causes == []
     slower = side(BASE | {"wait()": 10}, seed=1)
     assert sources(explain(side(BASE), slower, 1.1, width=0.3)) == ["wait()"]
+
+
+def test_on_an_unclear_row_the_unedited_lines_tell_the_pace(explain):
+    edited = {"x = first(x, wide)": 90, "y = second(x)": 50, "optimizer.step()": 20}
+    [cause] = explain(side(BASE), side(edited, seed=1), 1.2, width=3).of("time")
+    assert cause.change == pytest.approx(60, rel=0.05)
+
+
+def test_a_line_that_was_only_split_is_no_cause_in_the_noise(explain):
+    split = {"x = first(x)": 30, "z = x.relu()": 12, "y = second(z)": 43, "optimizer.step()": 20}
+    assert explain(side(BASE), side(split, seed=1), 1.08, width=1).of("time") == []

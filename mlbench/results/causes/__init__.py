@@ -106,8 +106,9 @@ class _Sides:
         edited = self._edits(steps_own)
         if verdict == "unclear":  # the edits decide, unless they only trade time
             waits = {line: c for line, c in causes.items() if line not in steps_own}
-            net = self._net_of_edits(accounts, edited | waits)
-            if abs(net) > stats.SAME_WITHIN * before_ms:
+            net, edits_ms = self._net_of_edits(accounts, edited | waits)
+            noise_ms = edits_ms * math.hypot(_LINE_OFFSET, _LINE_OFFSET, of_ratio)
+            if abs(net) > max(stats.SAME_WITHIN * before_ms, noise_ms):
                 difference = net
             else:  # a worker's edit may still take the step's cores
                 causes = edited = steps_own = {}
@@ -257,14 +258,15 @@ class _Sides:
             cause.note = _IN_LOADER
         return causes
 
-    def _net_of_edits(self, accounts: Accounts, causes: Causes) -> float:
-        """The change in these causes, and in every line that was edited or removed."""
+    def _net_of_edits(self, accounts: Accounts, causes: Causes) -> tuple[float, float]:
+        """Of these causes and every edited or removed line: their change, and what they were."""
         changes = {
             line: change
             for line, change in accounts.changes.items()
             if not self._matching.is_unedited(line)
         }
-        return sum((changes | {line: c.change or 0 for line, c in causes.items()}).values())
+        changes |= {line: cause.change or 0 for line, cause in causes.items()}
+        return sum(changes.values()), sum(accounts.before[line] for line in changes)
 
     def _edits(self, causes: Causes) -> Causes:
         """Those whose line, or its caller, was edited, added or removed."""
