@@ -276,7 +276,7 @@ class Lines:
     steps: int
     sources: dict[str, str] = field(
         default_factory=dict
-    )  # of the files that it is the first to name
+    )  # the text of each file that is named
     time_ms: list[Charge] = field(default_factory=list)
     loader_ms: list[Charge] = field(default_factory=list)  # in a loader's workers
     peak_bytes: list[Charge] = field(default_factory=list)

@@ -75,9 +75,8 @@ class Places:
         ]
 
     def sources(self) -> dict[str, str]:
-        """Of the files that were first named since the last call."""
-        sources, self._sources = self._sources, {}
-        return sources
+        """Of all the files that were named so far, since the parent drops a warm-up's slices."""
+        return dict(self._sources)
 
     def _name(self, file: str) -> str:
         if file not in self._names:
