@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -218,7 +218,7 @@ def old_objects_frozen() -> Iterator[None]:
 
 def live_objects(kind: type[T]) -> list[T]:
     # Not isinstance, which would wake a lazy proxy by asking for its __class__.
-    every: tuple[Any, ...] = (*gc.get_objects(), *(reference() for reference in _frozen))
+    every: Iterator[Any] = chain(gc.get_objects(), (reference() for reference in _frozen))
     return [item for item in every if issubclass(type(item), kind)]
 
 
