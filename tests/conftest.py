@@ -16,7 +16,6 @@ from fake_workers import FakeServer
 from places import SUPPORT
 
 from mlbench.core.config import has_own_setup
-from mlbench.engine.probing import Prober
 from mlbench.engine.whole_run import WholeRun
 from mlbench.launch import host, runs
 from mlbench.launch.launcher import Launcher
@@ -49,7 +48,7 @@ def pytest_collection():
 
 @pytest.fixture(autouse=True)
 def _spare_starts(request, monkeypatch):
-    """A script is run again for its epochs, late peaks and drift only in the tests of those."""
+    """A script is run again for its epochs and late peaks only in the tests of those."""
 
     def unless_script(owner, name):
         usual = getattr(owner, name)
@@ -63,8 +62,6 @@ def _spare_starts(request, monkeypatch):
     if not request.module.__name__.endswith("test_whole_run"):
         monkeypatch.setattr(WholeRun, "_end_epochs_early", lambda *_: [])
         unless_script(WholeRun, "_watch")
-    if "drift" not in request.node.name:
-        unless_script(Prober, "_examine")
 
 
 def slow(*values):

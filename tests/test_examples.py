@@ -25,6 +25,7 @@ def test_two_versions_of_a_class_in_the_same_rounds(command, tmp_path):
     assert rows.optimizer_ms.gt(0).all()
 
 
+@pytest.mark.slow
 def test_the_one_line_route_from_a_script_without_a_main_guard(tmp_path):
     example = tmp_path / "one_line.py"
     example.write_text(example.read_text().replace("seconds=2", "seconds=0.1"))  # to keep it short

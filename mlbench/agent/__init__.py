@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from mlbench.agent import clock, lines, services
+from mlbench.agent import clock, config_file, lines, services
 from mlbench.agent.patching import Patcher
 from mlbench.core.command import STEP_LINE, Board, Orders
 from mlbench.core.protocol import Side
@@ -36,6 +36,8 @@ def start(run_folder: str) -> None:
     elif orders.guard == "overlay" and os.geteuid():
         patcher.wrap(os, "rename", _rename_or_move)
         patcher.wrap(os, "replace", _rename_or_move)
+    if orders.config_text is not None:
+        config_file.replace(orders, board)
     if orders.side:
         sides.enter(Side(**orders.side), changes_folder=False)
     if line := STEP_LINE.fullmatch(orders.step or ""):

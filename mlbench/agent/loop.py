@@ -11,26 +11,26 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, get_worker_info
 
-from mlbench.agent import COMPILER, lines, modules
+from mlbench.agent import COMPILER, first_steps, lines, modules
+from mlbench.agent.changes import Changes
 from mlbench.agent.patching import Patcher
 from mlbench.agent.samples import Pass, SampleCount, size_of_index
 from mlbench.agent.steps import LONGEST, Cycle, Finder
 from mlbench.core import phases
-from mlbench.core.command import STEP_KINDS
+from mlbench.core.command import STEP_KINDS, Orders
 from mlbench.core.protocol import Epoch
 from mlbench.worker import torch_private
 from mlbench.worker.torch_private import DataLoaderIterator
 from mlbench.workloads.batches import tensors_in
 
-COMPARED_STEPS = 3  # enough to show a change to the update, before rounding has grown
 _OTHER, _FORWARD = "other", ("forward", 1)
-_MOST_LOSSES = 64
-_NEVER_COMPILED = ("loop", "samples", "steps", "serving", "clock", "patching")
+_NEVER_COMPILED: tuple[str, ...] = ("loop", "samples", "steps", "serving", "clock", "patching")
+_NEVER_COMPILED += ("changes", "first_steps")
 
 
 class Loop:
@@ -41,26 +41,23 @@ class Loop:
     its backward passes, batches or calls of modules take their place.
     """
 
-    def __init__(
-        self,
-        kind: str | None,
-        finder: Finder,
-        at_step: Callable[[], None],
-        short_epoch: Epoch | None,
-    ) -> None:
-        self.kind, self.cycle, self.samples = kind, Cycle(), SampleCount()
+    def __init__(self, orders: Orders, finder: Finder, at_step: Callable[[], None]) -> None:
+        self.kind, self.cycle, self.samples = orders.step, Cycle(), SampleCount()
+        self.changes, self.trains = Changes(orders), orders.step not in STEP_KINDS[:2]
+        is_compared = not (orders.watching or orders.predicts)
+        self.first_steps = first_steps.FirstStepsLog(is_compared, self.trains)
+        short_epoch = Epoch(**orders.short_epoch) if orders.short_epoch else None
         self.steps = 0
         self.has_started = False  # the steps so far were the script's start, and are not measured
         self.calls: Counter[str] = Counter()  # of each kind
         self.skipped = 0  # updates, by a loss scaler
-        self.first_losses: list[Tensor] = []
         self.is_fed: bool | None = None  # by a loader. None until that is known
         self.is_in_call = False
         self.updates: Counter[Hashable] = Counter()  # by optimizer
         self.input_rows = 0  # of the first call of a module before each backward pass
         self.epochs = 0  # that have ended
         self.on_epoch: Callable[[], None] = lambda: None
-        self.on_batch: Callable[[], None] = lambda: None
+        self.on_batch: Callable[[Pass], None] = lambda of: None  # it may raise StopIteration
         self._awaits_input, self._short_epoch, self._loaders = True, short_epoch, count()
         self._finder, self._at_step = finder, at_step
         self._thread: int | None = get_ident()
@@ -74,6 +71,8 @@ class Loop:
 
     def watch(self, patcher: Patcher) -> None:
         """Wrap torch's functions for the rest of this process's life."""
+        self.changes.watch(patcher)
+        self.first_steps.watch(patcher)
         patcher.wrap(Optimizer, "__init__", self._make_optimizer)
         patcher.wrap(Optimizer, "__setstate__", self._make_optimizer)  # as it is unpickled
         patcher.wrap(torch.amp.GradScaler, "step", self._scaled_update)
@@ -108,8 +107,10 @@ class Loop:
 
     def forward(self, call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._loading or self._in_backward or not self._is_script():
+            self.changes.models.recomputes |= self._in_backward
             return call(module, *args, **kwargs)
         self._end_step_if_due()
+        self.changes.before_call(module)
         if self._awaits_input and torch.is_grad_enabled():
             self._awaits_input = False
             shapes = (tensor.shape for tensor in tensors_in((args, kwargs)) if not tensor.is_nested)
@@ -122,6 +123,8 @@ class Loop:
         finally:
             self._stop_timing()
             self.is_in_call = False
+            self.changes.precision.after_call()
+        self.first_steps.note_output(result)
         # A loss or an activation is a module too, and may be made anew for each call.
         is_counted = self.kind in (None, "forward")
         if is_counted and (not isinstance(module, nn.Module) or _has_tensors(module)):
@@ -155,6 +158,7 @@ class Loop:
     ) -> None:
         make(optimizer, *args, **kwargs)
         self._finder.has_optimizer = True
+        self.changes.note_optimizer(optimizer)
         if self.kind in (None, "update") and _actor(optimizer) not in self.cycle.members:
             self.cycle.expected.add(_actor(optimizer))
         # Not a hook of torch's: those run inside a profiler's block, which a pause must not split.
@@ -163,12 +167,18 @@ class Loop:
             vars(type(optimizer).step)["watched_by_mlbench"] = True
 
     def _update(self, step: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        self._has_updated = True
+        has_closure = any(map(callable, (*args[:1], kwargs.get("closure"))))
         if args and callable(args[0]):
             args = (partial(self._outside_optimizer, args[0]), *args[1:])
         if callable(kwargs.get("closure")):
             kwargs["closure"] = partial(self._outside_optimizer, kwargs["closure"])
-        return self._take_turn(optimizer, partial(step, optimizer, *args, **kwargs))
+
+        def update() -> Any:
+            self._has_updated = True
+            return self._take_turn(optimizer, partial(step, optimizer, *args, **kwargs))
+
+        is_changed = self._is_script() and not self._updating
+        return self.changes.update(optimizer, update, has_closure) if is_changed else update()
 
     def _scaled_update(
         self, step: Any, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
@@ -206,12 +216,12 @@ class Loop:
         if self._in_backward or self._loading or not self._is_script():
             return backward(*args, **kwargs)
         self._end_step_if_due()
+        self.changes.before_backward()
         self._awaits_input = True
         if self.samples.note_backward():
             self.epochs += 1
             self.on_epoch()
-        if self.steps < COMPARED_STEPS and args and len(self.first_losses) < _MOST_LOSSES:
-            self._keep_loss(args[0])
+        self.first_steps.note_loss(args[0] if args else None)
         self._in_backward = True
         try:
             result = self._in_phase("backward", backward, *args, **kwargs)
@@ -221,9 +231,11 @@ class Loop:
         self._end_step_if_due()
         return result
 
-    def _keep_loss(self, loss: object) -> None:
-        if type(loss) is Tensor and loss.numel() == 1:
-            self.first_losses.append(loss.detach().clone())
+    @property
+    def loader(self) -> DataLoader[Any] | None:
+        """The one that feeds the steps."""
+        feeding = self.samples.training if self.samples.trains else self._last_pass
+        return feeding.loader if feeding else None
 
     def _start_pass(self, start: Any, loader: DataLoader[Any]) -> Any:
         if self._loading or not self._is_script():
@@ -254,8 +266,8 @@ class Loop:
         if current is None or self._loading or not self._is_script():
             return fetch(iterator)
         self._before_batch(current)
-        self.on_batch()
         try:
+            self.on_batch(current)
             if self.kind is None and self._finder.cuts(current.batches):
                 raise StopIteration
             if self._short_epoch and current.batches >= self._most_batches(current.loader):
@@ -267,10 +279,12 @@ class Loop:
         current.batches += 1
         self._last_pass = current
         self.samples.note_batch(current, batch, torch.is_grad_enabled())
+        self.first_steps.note_batch(batch)
         self._note("batch", "batch")
         return batch
 
     def _before_batch(self, current: Pass | None) -> None:
+        self.changes.precision.leave_block()
         if self._awaits_batch and (self.is_fed or current is self._last_pass):
             self.is_fed = self._is_due = True
             self._awaits_batch = False
@@ -313,6 +327,9 @@ class Loop:
             return
         self._is_due = False
         self.steps += 1
+        if self.steps == first_steps.STEPS:
+            self.first_steps.is_on = False
+            self.changes.end_first_steps()
         self.samples.end_step()
         self.has_started = self.has_started or bool(self.is_fed) or self.cycle.is_settled
         if self.has_started:

@@ -1,14 +1,19 @@
 """What a row says of a script: the members that a workload's class would have."""
 
+import os
+from itertools import pairwise
 from typing import Any
 
-from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from mlbench.agent.loop import Loop
 from mlbench.agent.steps import LONGEST
+from mlbench.core.changes import WORKERS
 from mlbench.core.command import BACKWARDS, BATCHES, INPUT_ROWS, STEP_KINDS, UPDATES, Orders
 from mlbench.core.config import select
-from mlbench.core.protocol import Epoch
+from mlbench.core.errors import Skip
+from mlbench.core.protocol import Epoch, FirstSteps
+from mlbench.worker import sides
 
 _SKIPPED_SHARE = 0.05
 _MOST_OPTIMIZERS = 8  # that are counted apart
@@ -28,7 +33,6 @@ class Script:
         self._loop, self._orders = loop, orders
         self._asked = select(orders.config, "workload.step")
         self.task_keys = ["command", *orders.config["sweep"]]  # any may change the data or model
-        self.output = self._first_losses if loop.first_losses else None
         self._at_start = loop.steps, loop.skipped, loop.samples.samples
 
     def counts(self) -> dict[str, float]:
@@ -105,6 +109,20 @@ class Script:
             found.append("It began to train only later. To time that, add workload.step=update.")
         return found
 
-    def _first_losses(self) -> list[Tensor]:
-        """As they were passed to backward()."""
-        return list(self._loop.first_losses)
+    def first_steps(self) -> FirstSteps:
+        loop, editor = self._loop, self._loop.changes.work.editor
+        ran_with, batches = loop.changes.checked(loop.loader), loop.first_steps.batches()
+        is_stream = loop.loader is not None and isinstance(loop.loader.dataset, IterableDataset)
+        if WORKERS in editor.changed and is_stream and any(a == b for a, b in pairwise(batches)):
+            raise Skip(
+                f"{WORKERS}={ran_with[WORKERS]} cannot take effect: each worker repeats the whole "
+                "stream. Have the IterableDataset divide it, by torch.utils.data.get_worker_info()"
+            )
+        edits = list(editor.edits(self._name_of))
+        return FirstSteps(
+            loop.first_steps.outputs(), batches, ran_with, sorted(editor.changed), edits
+        )
+
+    def _name_of(self, file: str) -> str:
+        names = sides.current.names_of([file]) if sides.current else []
+        return names[0] if names else os.path.relpath(file, self._orders.cwd)

@@ -20,15 +20,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mlbench.agent.loop import COMPARED_STEPS, Loop
+from mlbench.agent import config_file, first_steps
+from mlbench.agent.loop import Loop
 from mlbench.agent.patching import Patcher
+from mlbench.agent.predicting import Predictor
 from mlbench.agent.script import Script
 from mlbench.agent.steps import Finder
 from mlbench.core import protocol
 from mlbench.core.command import Board, Hello, Orders, socket_address
 from mlbench.core.device_kinds import HOST, KINDS
 from mlbench.core.errors import UserError
-from mlbench.core.protocol import Epoch, Rank
+from mlbench.core.protocol import Rank
 from mlbench.worker import cuda, lines, ranks, torch_private
 from mlbench.worker.devices import (
     Cpu,
@@ -56,8 +58,7 @@ class Agent:
         self._startup_bytes, self._imports = own_bytes(), imports
         finder = Finder(board, self._config["measure"]["timeout"])
         self._serving = self._serve()
-        short_epoch = Epoch(**orders.short_epoch) if orders.short_epoch else None
-        self._loop = Loop(orders.step, finder, self._serving.__next__, short_epoch)
+        self._loop = Loop(orders, finder, self._serving.__next__)
         self._cpu, self._building = Cpu(), Usage()
         self._watching = contextlib.ExitStack()
         self._link: Link | None = None
@@ -70,18 +71,20 @@ class Agent:
             torch.set_num_threads(device["threads"])
         if torch.version.cuda:
             os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")  # a pause is no hang
-            if device["type"] == HOST.name:
+            if device["type"] == HOST.name or self._orders.predicts:
                 cuda.hide_cards()
         torch.manual_seed(self._config["seed"])
         if self._orders.group and os.getpid() == os.getsid(0):  # the command is this very Python
             rank = Rank(**{**self._orders.group, "index": int(os.environ["RANK"])})
             ranks.join_group(rank, torch.device(device["type"], rank.index))
+        if self._orders.predicts:
+            self._predictor = Predictor(self._loop, self._orders, patcher)
         self._loop.watch(patcher)
         if watching := self._orders.watching:
             shared = Path(self._orders.cache).parent / f"lines-{self._folder.name}"
             lines.start(watching, self._config, Path(self._orders.cwd), shared)
         atexit.register(self._stop_watching)
-        if self._orders.short_epoch:
+        if self._orders.short_epoch or self._orders.predicts:
             atexit.register(self._outlive_script)
         os.register_at_fork(after_in_child=self._after_fork)
         if self._orders.watches_memory and device["type"] == HOST.name:
@@ -137,13 +140,21 @@ class Agent:
             rank, count = dist.get_rank(), dist.get_world_size()
         else:
             rank, count = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_WORLD_SIZE"))
-        hello = Hello(os.getpid(), rank, count, self._startup_bytes)
+        other_loader = self._loop.changes.loaders.other_origin(self._loop.loader)
+        hello = Hello(os.getpid(), rank, count, self._startup_bytes, other_loader)
         connection.send_bytes(json.dumps(dataclasses.asdict(hello)).encode())
         self._first_step = self._loop.steps
         return Link(connection)
 
     def _answer(self, command: protocol.Command[Any]) -> Steps[Any]:
         match command:
+            case protocol.Configure() if self._orders.predicts:
+                return None
+            case protocol.Predict():
+                assert self._link is not None
+                prediction = yield from self._predictor.predict(self._link.heartbeat)
+                config_file.require_read(self._orders, self._board)
+                return prediction
             case protocol.Configure():
                 return self._configure(command)
             case protocol.FindDevice():
@@ -168,9 +179,14 @@ class Agent:
             case protocol.ReadFacts():
                 facts = yield from self._instance.answer(command)
                 return dataclasses.replace(facts, epoch=self._script.epoch())
-            case protocol.MeasureDrift():
-                while self._loop.steps < COMPARED_STEPS:
+            case protocol.CheckPrecision():  # what follows its first sentence is for a class
+                warnings = yield from self._instance.answer(command)
+                return [f"{warning.partition('. ')[0]}." for warning in warnings]
+            case protocol.ReadFirstSteps():
+                while self._loop.steps < first_steps.STEPS:
                     yield
+                config_file.require_read(self._orders, self._board)
+                return self._script.first_steps()
         return (yield from self._instance.answer(command))
 
     def _configure(self, command: protocol.Configure) -> protocol.DeviceMemory | None:
@@ -185,13 +201,13 @@ class Agent:
             device.limit(int(config["measure"]["memory_gib"] * 2**30))
         if command.host_cap is not None and command.host_free is not None:
             device.share_host(command.host_cap, command.host_free)
-        precision = Precision(device.torch_device, weights=None, autocast=None, tf32=False)
+        precision = Precision(device.torch_device, None, config["precision"]["autocast"])
         setup = Setup(config, None, device, precision, None, rank.index == 0, self._link.vote)
         self._script = Script(self._loop, self._orders)
         self._instance = Instance(setup, self._script, self._link.heartbeat)
         self._instance.timer.tally = self._script.tally
         self._loop.on_epoch = self._instance.timer.note_epoch_start
-        self._loop.on_batch = device.flush_watch  # a validation can be one very long step
+        self._loop.on_batch = lambda of: device.flush_watch()  # a validation is one long step
         return device.memory()
 
     def _open_device(self, is_alone: bool) -> Device:

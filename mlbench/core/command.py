@@ -55,6 +55,9 @@ class Orders:
     group: Mapping[str, Any] | None  # the fields of a Rank, if mlbench started the ranks
     short_epoch: Mapping[str, Any] | None = None  # the fields of an Epoch, to cut that loader down
     watching: str | None = None  # as in Configure
+    loader: str | None = None  # the FILE:LINE that makes the training loader, if that is known
+    config_text: str | None = None  # for the file that workload.config names
+    predicts: bool = False  # its tensors are hollow
 
 
 @dataclass
@@ -65,12 +68,13 @@ class Hello:
     rank: int
     ranks: int
     startup_bytes: int  # that Python and torch took, before the script made anything
+    other_loader: str | None = None  # where its training loader is made, if another was changed
 
 
 class Board:
     """A few numbers that all processes of a run share, and can read without a system call."""
 
-    PAUSED_S, STEPS, BEST_KIND, HAS_DECIDED, WAS_CUT, HAS_TORCH = range(6)
+    PAUSED_S, STEPS, BEST_KIND, HAS_DECIDED, WAS_CUT, HAS_TORCH, READ_CONFIG = range(7)
 
     def __init__(self, folder: Path) -> None:
         with open(folder / "board", "a+b") as file:

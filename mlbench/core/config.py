@@ -29,6 +29,7 @@ class DeviceConfig(TypedDict):
     index: int
     count: NotRequired[int]
     threads: int | None
+    card: NotRequired[str | None]
 
 
 class PrecisionConfig(TypedDict):
@@ -63,7 +64,10 @@ class Config(TypedDict):
     optimizer: dict[str, Any] | None
     device: DeviceConfig
     precision: PrecisionConfig
-    compile: bool | str
+    compile: bool | str | None  # None leaves it to a script
+    # A script's two sections. For any other workload they are free names.
+    apply: NotRequired[Any]
+    config: NotRequired[Any]  # new values for the file that workload.config names
     parallel: NotRequired[str | None]
     seed: int
     env: NotRequired[Any]

@@ -1,5 +1,6 @@
 """The kinds of device, and where on them a point runs. Free of torch."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -65,6 +66,35 @@ _KINDS = [
 KINDS = {kind.name: kind for kind in _KINDS}
 HOST = KINDS["cpu"]
 CLUSTER_GPU = KINDS["cuda"]  # what a Slurm job gets when it asks for a GPU
+# The total that CUDA reports, as in torch's errors for lack of memory, rounded down. It is less
+# than the figure on the box, most of all where error correction takes its share.
+CARD_GIB = {
+    "T4": 14.5,
+    "V100-16GB": 15.7,
+    "V100-32GB": 31.7,
+    "L4": 21.9,
+    "A10": 21.9,
+    "A10G": 21.9,
+    "RTX3090": 23.5,
+    "RTX4090": 23.5,
+    "L40S": 44.3,
+    "A40": 44.3,
+    "A6000": 47.4,
+    "A100-40GB": 39.3,
+    "A100-80GB": 79.1,
+    "H100": 79.1,
+    "H200": 139.7,
+    "B200": 178.3,
+}
+
+
+def card_named(typed: object) -> object:
+    """Its name in CARD_GIB, however it is spelt. Anything else is returned as it is."""
+
+    def bare(name: object) -> str:
+        return re.sub(r"NVIDIA|GEFORCE|TESLA|GB$|[\W_]", "", str(name).upper())
+
+    return next((name for name in CARD_GIB if bare(name) == bare(typed)), typed)
 
 
 def kind_named(name: str) -> DeviceKind:

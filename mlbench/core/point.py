@@ -6,7 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlbench.core.config import GROUPS, Config, MeasureConfig, select, show
@@ -16,6 +16,7 @@ from mlbench.core.protocol import Failure, SourceFile
 ID_PATTERN = re.compile(r"[\w=.-]+-[0-9a-f]{10}")
 _NOT_IN_ID = ("measure", "rules", "baseline")
 
+_EARLY_PEAK = "on a CPU, the peak may be only that of the first steps"
 _HUB_MODEL = "mlbench.models.hf.causal_lm"
 
 
@@ -45,12 +46,27 @@ class Point:
     code: Code = field(default_factory=Code)
     seeks_late_peak: bool = True  # both of these take a further run
     seeks_epoch_end: bool = True
+    keeps_cache: bool = False  # of the compiler, as it may be measured again
     is_explained: bool = False  # by the lines of the user's code
     failure: Failure | None = None  # known before any measuring
     id: str = field(init=False)  # its folder's name
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", _point_id(self))
+
+    def brief(self, seconds: float, seeks_late_peak: bool, seeks_epoch_end: bool) -> "Point":
+        """For a search: with this budget, and without the further runs that it can do without."""
+        config = copy.deepcopy(self.config)
+        config["measure"]["seconds"] = seconds
+        is_early = self.device_kind.is_host and not seeks_late_peak
+        notes = [*self.notes, _EARLY_PEAK] if is_early else self.notes
+        return replace(
+            self,
+            config=config,
+            notes=notes,
+            seeks_late_peak=seeks_late_peak,
+            seeks_epoch_end=seeks_epoch_end,
+        )
 
     @property
     def labels(self) -> dict[str, Any]:

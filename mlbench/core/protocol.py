@@ -195,6 +195,14 @@ class Flops:
 
 
 @dataclass
+class Epoch:
+    """A pass over the loader that a script trains from."""
+
+    batches: int
+    loader: int  # its place among the script's loaders, in the order of their first use
+
+
+@dataclass
 class Prediction:
     """The memory of a steady step, from a run on tensors with no storage."""
 
@@ -204,6 +212,8 @@ class Prediction:
     parameters: Parameters
     flops: Flops
     notes: list[str] = field(default_factory=list)
+    is_growing: bool = False  # when its run was stopped, so that the true peak is higher
+    short_epoch: Epoch | None = None  # at whose end a further run would meet a script's validation
 
 
 @dataclass
@@ -274,9 +284,7 @@ class Lines:
     """A slice by the user's lines. Its lists and dicts are filled by one kind of watch."""
 
     steps: int
-    sources: dict[str, str] = field(
-        default_factory=dict
-    )  # the text of each file that is named
+    sources: dict[str, str] = field(default_factory=dict)  # the text of each file that is named
     time_ms: list[Charge] = field(default_factory=list)
     loader_ms: list[Charge] = field(default_factory=list)  # in a loader's workers
     peak_bytes: list[Charge] = field(default_factory=list)
@@ -318,11 +326,24 @@ class Periodic:
 
 
 @dataclass
-class Epoch:
-    """A pass over the loader that a script trains from."""
+class Edit:
+    """From this line on, the `old` lines of a user's file give way to the `new` ones."""
 
-    batches: int
-    loader: int  # its place among the script's loaders, in the order of their first use
+    file: str
+    line: int
+    old: list[str]
+    new: list[str]
+
+
+@dataclass
+class FirstSteps:
+    """What one run of a script began with."""
+
+    outputs: list[float | None]  # its losses, or with none a sample of its model's outputs
+    batches: list[float]  # a checksum of each
+    ran_with: dict[str, Any]  # by the key of each change that can apply to it
+    changed: list[str]  # the keys that made a difference
+    edits: list[Edit]  # that make the same changes by hand
 
 
 @dataclass
@@ -490,6 +511,11 @@ class TimePeriodic(Command[Periodic]):
 @dataclass
 class ReadFacts(Command[Facts]):
     pass
+
+
+@dataclass
+class ReadFirstSteps(Command[FirstSteps]):
+    """For a command. It fails as `skipped` if a change that was asked for has not taken effect."""
 
 
 @dataclass

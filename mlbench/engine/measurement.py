@@ -8,7 +8,17 @@ from msgspec.structs import replace
 
 from mlbench.core.device_kinds import MIB, DeviceKind
 from mlbench.core.point import Point
-from mlbench.core.protocol import Columns, Epoch, Facts, Failure, Flops, Probe, SourceFile, Watching
+from mlbench.core.protocol import (
+    Columns,
+    Epoch,
+    Facts,
+    Failure,
+    FirstSteps,
+    Flops,
+    Probe,
+    SourceFile,
+    Watching,
+)
 from mlbench.engine.budget import Pace
 from mlbench.results.causes import Watched
 from mlbench.results.schema import MeasuredRecord, Profile, TimeSpent, Timing
@@ -37,6 +47,7 @@ class Measurement:
     findings: Findings | None = None
     facts: Columns = field(default_factory=Columns)
     drift: Columns = field(default_factory=Columns)
+    first_steps: list[FirstSteps] = field(default_factory=list)  # from each run of a script
     other_task: bool = False  # than its baseline's, so that it has no drift
     warnings: list[str] = field(default_factory=list)
     precision_warnings: list[str] = field(default_factory=list)

@@ -89,8 +89,7 @@ class Prober:
     def examine_against(self, measurement: Measurement, point: Point) -> None:
         """Like `examine_member`, against a point that is built for its output and never timed."""
         reference, drift = Measurement(point, measurement.folder), None
-        # A script calls every key a change of task, but a limit on drift asks for the comparison.
-        key = None if has_own_setup(point.config) else differing_task_key(reference, measurement)
+        key = differing_task_key(reference, measurement)
         if point.id == measurement.point.id and not point.failure:
             measurement.drift.reasons["drift"] = "this trial's output was not compared"
             measurement.other_task = True
@@ -145,7 +144,8 @@ class Prober:
             measurement.drift = Columns(dict.fromkeys(found.values), {"drift": _NOT_REPEATABLE})
 
     def clear_scratch(self, measurement: Measurement) -> None:
-        shutil.rmtree(self._starter.scratch(measurement.point), ignore_errors=True)
+        if not measurement.point.keeps_cache:
+            shutil.rmtree(self._starter.scratch(measurement.point), ignore_errors=True)
 
     def _probe(self, measurement: Measurement) -> None:
         point, starter = measurement.point, self._starter
@@ -159,10 +159,13 @@ class Prober:
             probe = worker.ask(protocol.RunProbe(seconds))
             if isinstance(worker, CommandWorker):  # which starts only when it is asked for steps
                 process_s += max(0, worker.start_s - probe.build_s)
+                measurement.first_steps = [worker.ask(protocol.ReadFirstSteps())]
             starter.sources.verify(worker, measurement)
             _hold_to_cap(probe, point, worker)
             process_bytes = worker.look_at_memory()
             pace = Pace.from_probe(probe, process_s, point.device_kind)
+            if point.keeps_cache:  # only its first probe compiles from nothing
+                probe.compile_s = starter.launcher.compile_s.setdefault(point.id, probe.compile_s)
             facts = worker.ask(protocol.ReadFacts())
             measurement.facts, measurement.warnings = facts.columns, facts.warnings
             modules = worker.ask(protocol.ListModules())
@@ -271,6 +274,7 @@ def differing_task_key(baseline: Measurement, other: Measurement) -> str | None:
             "seed": config["seed"],
             # A script's output is its losses, which depend on how its ranks divide the data.
             "device.count": rank_count(config) if has_own_setup(config) else None,
+            "config": config.get("config") if has_own_setup(config) else None,
             "model": {key: value for key, value in model.items() if key not in alike},
             **{key: arguments(config).get(key) for key in keys},
         }

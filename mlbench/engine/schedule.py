@@ -13,6 +13,7 @@ from mlbench.engine import budget
 from mlbench.engine.group import Group, GroupOutOfMemory
 from mlbench.engine.measurement import Measurement
 from mlbench.engine.probing import Prober, differing_task_key
+from mlbench.engine.script_drift import ScriptDrift
 from mlbench.engine.starting import Starter
 from mlbench.engine.watching import watch_lines
 from mlbench.engine.whole_run import WholeRun
@@ -33,6 +34,7 @@ class Scheduler:
         on_progress: Callable[[str, float | None], None],
     ) -> None:
         self._starter, self._prober = starter, Prober(starter)
+        self._drift = ScriptDrift(starter)
         self._folder_of, self._on_done, self._on_progress = folder_of, on_done, on_progress
         self._open: dict[str, Measurement] = {}
         self._total = 0
@@ -167,6 +169,9 @@ class Scheduler:
                 self._starter, self._prober, group.timings, group.in_step, self._finish
             )
             whole.complete(group.turns)
+            for measurement in new:
+                if measurement.first_steps and not measurement.failure:
+                    self._drift.find(measurement, is_compared=bool(members))
             compared = [m for m in new if m.baseline and not m.failure]
             if (compared or not members) and any(m.point.is_explained for m in new):
                 self._show_progress(f"watching the lines of {titles}", new)

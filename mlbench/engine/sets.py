@@ -162,6 +162,8 @@ class Turn:
         timing.every |= missed.every
         self.timed.periodic_ms = missed.periodic_ms | self.timed.periodic_ms
         facts = self.worker.ask(protocol.ReadFacts())
+        if len(measurement.first_steps) == 1 and not (self._is_built or measurement.watching):
+            measurement.first_steps.append(self.worker.ask(protocol.ReadFirstSteps()))
         self._starter.sources.verify(self.worker, measurement)
         self.timed.recompiled, self.timed.backlog = facts.graphs - self._graphs, facts.backlog
         measurement.take_timed_facts(facts, is_first_set=not timing.sets)

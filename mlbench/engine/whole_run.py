@@ -63,8 +63,10 @@ class WholeRun:
         in_step = [member for member in needed if member in self._in_step]
         if any(needed[member] for member in in_step):
             needed |= dict.fromkeys(in_step, max(max(needed[m], probed[m]) for m in in_step))
+        # Peaks that grow can be compared only over the same steps.
+        is_wanted = any(m.point.seeks_late_peak or m.probed.probe.peak_varies for m in needed)
         for member, steps in needed.items():
-            if steps > probed[member] and member.point.seeks_late_peak and not member.failure:
+            if steps > probed[member] and is_wanted and not member.failure:
                 self._watch(member, steps, short_epochs[member])
 
     def _watch(self, member: Measurement, steps: int, short_epoch: Epoch | None) -> None:
@@ -106,6 +108,9 @@ class WholeRun:
         if not done:
             return True
         goes_on = any(turn.epoch_starts[-1] for turn in turns)
+        compiles = any(turn.measurement.probed.probe.compile_s for turn in turns)
+        if compiles and done == 1:  # the first end compiles its validation, and is left out
+            return goes_on
         return goes_on and done < _MOST_SHORT_EPOCHS and elapsed_s < self._seconds
 
     def slices(self, turns: Sequence[Turn], round_index: int) -> list[tuple[int, int]]:

@@ -42,6 +42,7 @@ class Known:
     step: str | None = None
     ranks: int = 1
     length: float = math.inf  # the steps that it makes after its start
+    loader: str | None = None  # as in Orders
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Program:
     guard: str  # the tier
     known: Known
     short_epoch: Epoch | None = None  # to which its training loader is cut down
+    config_text: str | None = None  # as in Orders
+    predicts: bool = False
 
 
 class _StartAgain(Exception):
@@ -276,6 +279,9 @@ class CommandWorker:
             dataclasses.asdict(group) if group else None,
             dataclasses.asdict(short) if (short := self._program.short_epoch) else None,
             self._configure.watching,
+            self._known.loader,
+            self._program.config_text,
+            self._program.predicts,
         )
 
     def _wait_for_agents(self) -> list[Worker]:
@@ -289,6 +295,9 @@ class CommandWorker:
             if arrived := run.next_agent(2 * POLL_S):
                 hello, connection = arrived
                 self._stack.callback(connection.close)
+                if hello.other_loader and not self._known.loader:
+                    self._known.loader = hello.other_loader
+                    raise _StartAgain
                 agents[hello.rank, hello.pid] = _Agent(hello, connection, self._timeout)
                 expected = max(expected, hello.ranks)
                 continue

@@ -8,6 +8,7 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlbench.core.changes import as_words, asked_changes
 from mlbench.core.config import Config, has_process_group, select
 from mlbench.core.errors import DEVICE_IS_FULL, HOST_IS_FULL
 from mlbench.core.protocol import Failure
@@ -112,7 +113,7 @@ class Ending:
         on_host = last.startswith("MemoryError") or any(sign in last for sign in HOST_IS_FULL)
         if on_host or any(sign in last for sign in DEVICE_IS_FULL):
             return Failure("oom", last, whole, on_host=on_host)
-        if last.startswith("mlbench.core.errors.Skip"):
+        if last.startswith(("mlbench.core.errors.Skip", "mlbench.core.errors.Unpredictable")):
             return Failure("skipped", last.partition(": ")[2] or "the script skipped it")
         where = _own_line(frames)
         if _INPUT.search(whole):
@@ -133,6 +134,8 @@ class Ending:
             return _NEEDS_NETWORK
         if self.guard in _REFUSED and _REFUSED[self.guard][0].search(said):
             return _REFUSED[self.guard][1]
+        if changes := as_words(asked_changes(self.config)):
+            return f"It may not work with {' '.join(changes)}. {_SEE_LOG}"
         return f"Check that the command runs by itself. {_SEE_LOG}"
 
     def _lacked_network(self, said: str) -> bool:

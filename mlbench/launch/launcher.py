@@ -23,7 +23,7 @@ from mlbench.core.config import (
     variables,
 )
 from mlbench.core.errors import UserError
-from mlbench.core.protocol import Epoch, Rank, Side
+from mlbench.core.protocol import Epoch, FirstSteps, Rank, Side
 from mlbench.launch import host, runs
 from mlbench.launch.command import CommandWorker, Known, Program
 from mlbench.launch.other_python import OtherPython, find_python
@@ -31,6 +31,7 @@ from mlbench.launch.ranks import Ranks, reserved_port
 from mlbench.launch.revisions import Revisions, words_of
 from mlbench.launch.scratch import Scratch, clear_abandoned
 from mlbench.launch.server import START_S, ForkServer, Worker
+from mlbench.plan.config_file import edited_text
 
 AnyWorker = Worker | Ranks | CommandWorker
 
@@ -49,6 +50,10 @@ class Launch:
         known = replace(self.program.known, length=math.inf)  # its own end says nothing of others'
         return replace(self, program=replace(self.program, known=known, short_epoch=epoch))
 
+    def predicting(self) -> "Launch":
+        assert self.program is not None, "a class's worker needs no warning of a prediction"
+        return replace(self, program=replace(self.program, predicts=True))
+
 
 class Launcher:
     """Keeps a fork server for each environment, and a copy of each revision, until it is closed."""
@@ -56,6 +61,8 @@ class Launcher:
     def __init__(self) -> None:
         self.while_waiting: Callable[[], None] = lambda: None
         self.revisions = Revisions(lambda: self._space.new_folder())
+        self.first_steps: dict[str, list[FirstSteps]] = {}  # of the scripts' runs, by their config
+        self.compile_s: dict[str, float | None] = {}  # by the id of a point that keeps its cache
         self._servers: dict[str, ForkServer] = {}
         self._pythons: dict[str, OtherPython] = {}
         self._guards: dict[tuple[str, bool], str] = {}
@@ -76,6 +83,7 @@ class Launcher:
         self.revisions.forget()
         self._guards.clear()
         self._known.clear()
+        self.first_steps.clear()
 
     @cached_property
     def _space(self) -> Scratch:
@@ -194,8 +202,12 @@ class Launcher:
         prefixes = {Path(one).absolute().parent.parent for one in pythons if one and os.sep in one}
         libraries = [found for one in prefixes for found in one.glob("lib/python3*/site-packages")]
         key = json.dumps([argv, _environment_key(launch), side and side.commit, launch.ranks])
-        known = self._known.setdefault(key + str(select(config, "workload.step")), Known())
-        return Program(argv, name, cwd, own, libraries, guard, known)
+        key += str([select(config, k) for k in ("workload.step", "apply.batch_size", "config")])
+        known, text = self._known.setdefault(key, Known()), None
+        if values := config.get("config"):
+            file = config["workload"]["config"]
+            text = edited_text(files / os.path.expanduser(file), file, values)
+        return Program(argv, name, cwd, own, libraries, guard, known, config_text=text)
 
     def _choose_guard(self, asked: str, network: bool) -> str:
         if asked == "none":

@@ -54,7 +54,9 @@ def unknown_key(config: Mapping[str, Any], key: str, choices: Mapping[str, Any])
     message = f"{owner} has no key {key}.{hint}"
     if siblings := [k.partition(".")[2] for k in keys if k.startswith(f"{group}.")]:
         message += f" The keys under {group} are: {', '.join(siblings)}."
-    if key == "model.name":
+    if group == "apply" and group not in config:
+        message += " The apply keys change a script, whose command follows --."
+    elif key == "model.name":
         message += " For a Hugging Face model, add model=hf."
     elif group in ("sweep", "workload", "model", "optimizer") and config[group] is not None:
         message += "" if hint else f" To add a key, write +{key}=…"
@@ -107,10 +109,10 @@ def fitted_to_class(point: Point, described: ClassInfo, pinned: Collection[str])
     _refuse_wrong_arguments(point, described)
     if has_own_setup(point.config):
         _refuse_settings_out_of_reach(point, pinned)
-    _refuse_unused_injections(point, described, pinned)
+    else:
+        _refuse_unused_injections(point, described, pinned)
     config, choices = copy.deepcopy(point.config), dict(point.choices)
-    if has_own_setup(config):
-        config["precision"] = {"weights": None, "autocast": None, "tf32": False}
+    if has_own_setup(config) and choices["precision"] == "stored":
         choices["precision"] = None
     if "model" not in described.named:
         config["model"] = choices["model"] = None
@@ -154,9 +156,9 @@ def _refuse_wrong_arguments(point: Point, described: ClassInfo) -> None:
 
 def _refuse_settings_out_of_reach(point: Point, pinned: Collection[str]) -> None:
     groups = {key.partition(".")[0] for key in pinned}
-    is_set = {name: name in groups for name in ("precision", "model", "optimizer")}
+    is_set = {name: name in groups for name in ("model", "optimizer")}
     is_set["parallel"] = point.config.get("parallel") in PARALLEL[1:]
-    for name, was_set in (is_set | {"compile": bool(point.config["compile"])}).items():
+    for name, was_set in is_set.items():
         if was_set:
             raise UserError(
                 f"The setting {name} cannot reach a script, which chooses its own. Remove it. If "

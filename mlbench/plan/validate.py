@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from mlbench.core.command import GUARDS, STEP_KINDS, STEP_LINE, names_in
 from mlbench.core.config import INJECTED, PARALLEL, Config, has_own_setup, select, show
-from mlbench.core.device_kinds import KINDS
+from mlbench.core.device_kinds import CARD_GIB, KINDS, card_named
 from mlbench.core.errors import UserError
 from mlbench.plan.mistakes import did_you_mean
 
@@ -40,7 +40,7 @@ _COMPILE_MODES = ["default", "reduce-overhead", "max-autotune", "max-autotune-no
 _MOST_RANKS = 64  # more than one node has GPUs
 _TOP_KEYS = {
     "seed": _whole(0, 2**32 - 1),
-    "compile": _one_of(False, True, *_COMPILE_MODES),
+    "compile": _one_of(False, True, *_COMPILE_MODES, None),
     "parallel": _one_of(*PARALLEL, None),
 }
 _SECTIONS = {
@@ -59,12 +59,20 @@ _SECTIONS = {
         "index": _whole(0),
         "count": _whole(1, _MOST_RANKS),
         "threads": _whole(1, 4096).or_null(),
+        "card": _one_of(*CARD_GIB, None),
     },
     "precision": {
         "weights": _one_of("fp32", "bf16", "fp16", None),
         "autocast": _one_of(None, "bf16", "fp16"),
         "tf32": _FLAG,
     },
+}
+_APPLY = {
+    "optimizer": _one_of("fused", "foreach", None),
+    "num_workers": _whole(0, 1024).or_null(),
+    "batch_size": _whole(1).or_null(),
+    **dict.fromkeys(["persistent_workers", "pin_memory", "channels_last"], _FLAG.or_null()),
+    **dict.fromkeys(["cudnn_benchmark", "checkpointing", "detect_anomaly"], _FLAG.or_null()),
 }
 
 
@@ -79,6 +87,7 @@ def validated(config: Any) -> Config:
             raise UserError(f"{section} must hold keys, as in {section}.key=value. See --help.")
     config["device"].setdefault("count", 1)  # a user's own files may leave these out
     config.setdefault("parallel", None)
+    config["device"]["card"] = card_named(config["device"].get("card"))
     for section, keys in _SECTIONS.items():
         validate_section(section, config[section], keys)
     for key, allowed in _TOP_KEYS.items():
@@ -155,6 +164,7 @@ def _validate_arguments(config: Any) -> None:
                 _convert(config[section], key, _from_rule(rule), f"{section}.")
     if has_own_setup(config):
         _validate_command(config["workload"], config["sweep"])
+        _validate_changes(config)
     elif twice := [key for key in config["sweep"] if key in config["workload"]]:
         raise UserError(
             f"sweep.{twice[0]} and workload.{twice[0]} are the same argument. Remove one."
@@ -180,6 +190,21 @@ def _validate_command(workload: dict[str, Any], sweep: dict[str, Any]) -> None:
         raise UserError(
             f"The command never uses sweep.{unused[0]}, so it would have no effect. Write "
             f"{{{unused[0]}}} where its value goes.{hint}"
+        )
+
+
+def _validate_changes(config: Any) -> None:
+    if "apply" in config:
+        validate_section("apply", config["apply"], _APPLY)
+    file, values = config["workload"].get("config"), config.get("config")
+    if values and not isinstance(file, str):
+        raise UserError(
+            "A config key replaces a value in the script's own file. Name that file, as in "
+            "workload.config=configs/small.yaml."
+        )
+    if values and config["workload"].get("guard") == "none":
+        raise UserError(
+            f"With workload.guard=none, the edited copy would replace your {file}. Remove that key."
         )
 
 

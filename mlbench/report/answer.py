@@ -300,6 +300,8 @@ def _saved_ms(result: MeasuredResult, measured: Sequence[MeasuredResult]) -> lis
 
 
 def _same(labels: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
+    """A script that is left as it is has None for `compile`."""
+    labels, others = ({**one, "compile": one.get("compile") or False} for one in (labels, others))
     return all(labels.get(key) == others.get(key) for key in {*labels, *others})
 
 

@@ -83,13 +83,22 @@ def table(results: Sequence[Result]) -> Table:
     return Table(
         question=questions.pop() if len(questions) == 1 else None,
         heading=list(heading(results, keys)),
-        labels=[Column(key, [show(own[key]) for own in labels], numeric=False) for key in keys],
+        labels=label_columns(results),
         columns=[*_main_columns(results), *against, *([c] for c in _other_columns(results))],
         legend=legend,
         failures=by_text(results, _reasons),
         warnings=_warnings(results),
         answer=answer(results),
     )
+
+
+def label_columns(results: Sequence[Result]) -> list[Column]:
+    if text.has_mixed_changes(results):
+        return [Column("change", list(titles(results).values()), numeric=False)]
+    labels = [result.labels for result in results]
+    return [
+        Column(key, [show(own[key]) for own in labels], numeric=False) for key in varying(labels)
+    ]
 
 
 def heading(results: Sequence[Result], varied: Sequence[str]) -> Iterator[str]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlbench.core import point
+from mlbench.core.changes import asked_changes
 from mlbench.core.config import show
 from mlbench.core.contract import ColumnStyle
 from mlbench.core.device_kinds import MIB
@@ -107,7 +108,19 @@ def by_sweep(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 def titles(results: Sequence[Result]) -> Titles:
     """What tells each point from the others."""
-    return dict(zip(results, point.titles([result.labels for result in results]), strict=True))
+    labels = [result.labels for result in results]
+    if not has_mixed_changes(results):
+        return dict(zip(results, point.titles(labels), strict=True))
+    keys = point.varying(labels)
+    words = ([f"{k}={show(own[k])}" for k in keys if own.get(k) is not None] for own in labels)
+    return {
+        result: " ".join(own) or "unchanged" for result, own in zip(results, words, strict=True)
+    }
+
+
+def has_mixed_changes(results: Sequence[Result]) -> bool:
+    """Whether a script's points ask for different keys, and leave the rest as it has them."""
+    return len({tuple(asked_changes(result.record.config)) for result in results}) > 1
 
 
 def throughput_unit(results: Sequence[Result]) -> str | None:

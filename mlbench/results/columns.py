@@ -137,8 +137,9 @@ class ColumnNames:
         if record.baseline:
             differences = [
                 f"{self._columns.get(key, key)}={show(value)}"
-                for key, value in record.baseline.labels.items()
+                for key, value in (dict.fromkeys(record.labels) | record.baseline.labels).items()
                 if value != record.labels.get(key)
+                if key in record.baseline.labels or key.startswith("apply.")
             ]
             values["baseline"] = " ".join(differences) or "its twin"
         if len(self._sweep_ids[record.sweep.name]) > 1:

@@ -7,7 +7,9 @@ from mlbench.core.protocol import Prediction
 from mlbench.results.columns import PART_COLUMNS
 from mlbench.results.schema import PredictedRecord
 
-_NO_LIMIT = "there is no limit to hold it against. Give one, as in measure.memory_gib=24"
+_NO_LIMIT = "there is no limit to hold it against. Give one, as in device.card=L4"
+_GROWING = "its memory was still growing when the run was stopped, so the true peak is higher"
+_UNBOUNDED = {"fits": None, "fits_reason": _GROWING}
 # How far a prediction may lie below the truth. The worst in docs/estimate-accuracy.md is 1.2%, but
 # those are all decoders.
 WORST_SHORTFALL = 0.05
@@ -34,8 +36,9 @@ def predicted_columns(record: PredictedRecord) -> dict[str, Any]:
     }
     row |= {name: value for name, value in vars(prediction.parameters).items() if value is not None}
     if (limit := _limit_bytes(record)) is None:
-        return row | {"fits_reason": _NO_LIMIT}
-    return row | {"fits": fits(prediction, kind, limit), "limit_mib": limit / MIB}
+        return row | {"fits_reason": _GROWING if prediction.is_growing else _NO_LIMIT}
+    row |= {"fits": fits(prediction, kind, limit), "limit_mib": limit / MIB}
+    return row if row["fits"] == "no" or not prediction.is_growing else row | _UNBOUNDED
 
 
 def _limit_bytes(record: PredictedRecord) -> int | None:

@@ -12,6 +12,7 @@ from msgspec.structs import astuple
 from mlbench.core.config import Config
 from mlbench.core.contract import ColumnStyle
 from mlbench.core.protocol import (
+    Edit,
     FailedStatus,
     Flops,
     Operator,
@@ -265,6 +266,8 @@ class MeasuredRecord(Record, kw_only=True):
     flops: Flops
     profile: Profile | None = None
     explanation: Explanation | None = None
+    ran_with: dict[str, Any] = {}  # these two are a script's, as in FirstSteps
+    edits: list[Edit] = []
     memory: Memory
     startup: Startup
     interval: Interval | None = None

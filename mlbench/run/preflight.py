@@ -54,7 +54,7 @@ class Preflight:
         return isinstance(described, Failure) or "device" in described.named
 
     def chosen_device(self, config: Config) -> tuple[str, int] | None:
-        key = json.dumps([config["workload"], config["sweep"], select(config, "env")])
+        key = json.dumps([config.get(part) for part in ("workload", "sweep", "env", "config")])
         if self._machine and key not in self._chosen_devices:
             self._chosen_devices[key] = self._find_device(config)
         return self._chosen_devices.get(key)
@@ -90,15 +90,13 @@ class Preflight:
             return replace(point, code=code or Code(), failure=described)
         code = code or Code()
         point = fitted_to_class(point, described, pinned)
-        if has_own_setup(point.config):
-            return point
         config, failure = copy.deepcopy(point.config), None
         lacks = self.card_lacks(config["device"]["type"], config["device"]["index"])
         if _is_tf32(config["precision"]) and "tf32" in lacks:
             failure = Failure("skipped", "this GPU has no TF32, so it would run as fp32")
         elif _is_tf32(config["precision"]) and not point.device_kind.has_tf32:
             failure = Failure("skipped", "TF32 exists on CUDA only")
-        else:
+        elif not has_own_setup(config):
             resolved = self._ask(protocol.Preflight(config, code.pickled), config)
             if isinstance(resolved, Failure):
                 failure = resolved
@@ -106,6 +104,8 @@ class Preflight:
                 if commit := resolved.pop("model.commit", None):
                     point = replace(point, notes=[*point.notes, self._pin(config, commit)])
                 config["sweep"] |= resolved
+        if has_own_setup(config):
+            return replace(point, failure=failure or _weights_failure(config))
         imports = self._ask(protocol.ListImports(point.target), config)
         if not isinstance(imports, Failure):
             files = {m: file for m, file in imports.files.items() if m not in imports.just_written}
@@ -154,6 +154,14 @@ class Preflight:
             if failure.status == "oom":
                 return Failure("error", "out of memory while it was imported", failure.traceback)
             return failure
+
+
+def _weights_failure(config: Config) -> Failure | None:
+    if (weights := config["precision"]["weights"]) in (None, "fp32"):
+        return None
+    return Failure(
+        "skipped", f"mlbench does not convert a script's weights. Use precision={weights}"
+    )
 
 
 def _is_tf32(precision: PrecisionConfig) -> bool:

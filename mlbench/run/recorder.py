@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from mlbench.core.changes import as_words, asked_changes
 from mlbench.core.config import select
 from mlbench.core.point import Point
 from mlbench.core.protocol import Failure
@@ -245,6 +246,11 @@ def _measured(measurement: Measurement, shared: dict[str, Any]) -> MeasuredRecor
     findings = measurement.probed
     probe, device = findings.probe, findings.probe.device_memory
     warnings = [*measurement.precision_warnings, *measurement.warnings]
+    if measurement.first_steps:
+        first, asked = measurement.first_steps[0], asked_changes(measurement.point.config)
+        shared |= {"ran_with": first.ran_with, "edits": first.edits}
+        if same := {k: v for k, v in asked.items() if k not in first.changed}:
+            shared["notes"].append(f"the script already runs with {' '.join(as_words(same))}")
     return MeasuredRecord(
         status="ok",
         warnings=[Advice("workload", text) for text in warnings],

@@ -175,6 +175,8 @@ class Session:
         auto = best_device(machine)
         if self._predicts:  # no point is changed or skipped for what this hardware lacks
             return auto, None
+        if any(config["device"]["card"] for config in grid.configs):
+            raise UserError("device.card is for `estimate`. To measure, remove it.")
         kinds = [config["device"]["type"] for config in grid.configs]
         for config, kind in zip(grid.configs, kinds, strict=True):
             machines.require_device(config, auto if kind == "auto" else kind)

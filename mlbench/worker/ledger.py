@@ -9,6 +9,7 @@ from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -199,9 +200,10 @@ def telling_updates_apart(ledger: Ledger) -> Iterator[None]:
     """What a step allocates is an activation, unless an optimizer does so."""
     outer: list[str] = []
 
-    def enter(*_: object) -> None:
+    def enter(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         outer.append(ledger.part)
-        ledger.part = "other"
+        if not any(map(callable, (*args[1:], *kwargs.values()))):  # a closure runs the model
+            ledger.part = "other"
 
     def leave(*_: object) -> None:
         ledger.part = outer.pop()

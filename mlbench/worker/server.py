@@ -17,7 +17,7 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any, NoReturn
 
-from mlbench.core.interpreter import FORKS, python_command
+from mlbench.core.interpreter import FORKS, python_command, without_collections
 from mlbench.core.protocol import (
     DONE,
     EndWorker,
@@ -48,7 +48,8 @@ def serve(descriptor: int) -> None:
     _signal_when_parent_dies(signal.SIGTERM)
     parent = Connection(descriptor)
     if FORKS:
-        importlib.import_module(_WORKER_MODULE)
+        with without_collections():
+            importlib.import_module(_WORKER_MODULE)
     with contextlib.suppress(EOFError, OSError):
         while True:
             match decode_command(parent.recv_bytes()):

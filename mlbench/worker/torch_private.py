@@ -108,6 +108,12 @@ def compiled_graphs() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+def is_compiled(module: Any) -> bool:
+    """By `torch.compile` of it or of its `forward`, or by its own `compile`."""
+    has_own_forward = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    return has_own_forward or "_orig_mod" in module._modules or bool(module._compiled_call_impl)
+
+
 def compile_seconds() -> float:
     return float(torch._dynamo.utils.calculate_time_spent()["total_wall_time"])
 
@@ -162,6 +168,9 @@ def cpu_has(dtype: str) -> bool:
     """Whether the CPU has hardware for `bf16` or `fp16`."""
     if not torch.backends.mkldnn.is_available():
         return False
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if dtype == "bf16" and is_x86 and not torch.cpu._is_avx512_bf16_supported():
+        return False  # oneDNN says yes for any AVX-512, on which it emulates
     return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{dtype}_supported")())
 
 

@@ -129,6 +129,7 @@ def test_an_update_inside_a_compiled_function(loop):
     assert record.flops.flops == 96
 
 
+@pytest.mark.slow
 def test_drift_is_that_of_the_first_losses(measure):
     source = """
         while True:
@@ -179,6 +180,7 @@ def test_a_script_with_no_optimizer_is_measured_by_what_it_has(measure, source, 
     assert result.values["step_kind"] == kind and result.values["flops"]
 
 
+@pytest.mark.slow
 def test_reading_the_data_before_training_is_not_taken_for_the_step(measure):
     reads_first = START.replace("optimizer = ", "def make(): return ")
     source = "total = sum(map(len, loader()))\noptimizer = make()\nspend(total)\n"
@@ -270,6 +272,7 @@ def test_a_script_that_runs_out_of_memory_is_oom(loop):
         (["with_hydra.py", "batch_size=16"], 16),
     ],
 )
+@pytest.mark.slow
 def test_the_libraries(measure, words, samples):
     (result,) = measure(EXAMPLES / words[0], *words[1:])
     assert result.record.status == "ok", result.record.reason

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from clocked import PLAIN, START
-from conftest import ONCE
+from conftest import ONCE, slow
 
 import mlbench
 from mlbench.cli.parser import with_script_as_overrides
@@ -88,8 +88,15 @@ def test_a_script_keeps_torchs_own_tf32_default(command):
         (["--", "missing.py"], "There is no file missing.py"),
         (["+sweep.batch=1", "--", "train.py", "{bacth}"], "never uses sweep.batch"),
         (["+sweep.model=a", "--", "train.py", "{model}"], "+sweep.my_model"),
-        (["precision=fp32", "--", "train.py"], "precision cannot reach a script"),
-        (["compile=true", "--", "train.py"], "compile cannot reach a script"),
+        (["apply.optimizer=fast", "--", "train.py"], "one of: fused, foreach"),
+        (["apply.num_workers=2"], "The apply keys change a script"),
+        (["+config.depth=2", "--", "train.py"], "Name that file"),
+        (["workload.config=a.yaml", "+config.depth=2", "--", "train.py"], "No such file"),
+        (
+            ["workload.config=a.yaml", "+config.a=2", "workload.guard=none", "--", "train.py"],
+            "would replace your a.yaml",
+        ),
+        (["device.card=L4", "--", "train.py"], "device.card is for `estimate`"),
         (["optimizer=sgd", "--", "train.py"], "optimizer cannot reach a script"),
     ],
 )
@@ -108,3 +115,67 @@ def test_the_device_is_the_one_that_the_script_uses(server, tmp_path, monkeypatc
         [point] = Planner(grid, preflight, "cuda").plan()
     assert (point.config["device"]["type"], point.labels["device"]) == ("cpu", "cpu")
     assert not Path("model.pt").exists()
+
+
+@pytest.mark.parametrize("guard", ["overlay", slow("confine")])
+def test_a_point_gets_its_own_config_file_and_precision(command, needs, guard):
+    needs(guard)
+    reading = "import json\nbatch = json.load(open('small.json'))['batch']\n"
+    Path("train.py").write_text(START + reading + PLAIN.replace("loader()", "loader(batch=batch)"))
+    Path("small.json").write_text('{"batch": 8}')
+    keys = ["workload.config=small.json", "+config.batch=5", "precision=fp32,bf16", "-m"]
+    done = command(*keys, f"workload.guard={guard}", *ONCE, "hydra.sweep.dir=out", "--", "train.py")
+    assert done.returncode == 0, done.stderr
+    plain, half = mlbench.load("out").itertuples()
+    assert plain.samples_per_s * plain.step_ms == pytest.approx(5000)
+    assert (plain.drift_rel, half.drift_own) == (0, 0) and 0 < half.drift_rel < 0.02
+    assert Path("small.json").read_text() == '{"batch": 8}'
+
+
+def test_tune_finds_a_planted_waste_and_prints_its_edit(command):
+    waste = "torch.autograd.set_detect_anomaly(True)\n"
+    waste += "model.register_forward_hook(lambda *_: spend(47 * torch.is_anomaly_enabled()))\n"
+    Path("train.py").write_text(START + waste + PLAIN)
+    pinned = ["precision=stored", "compile=null", "apply.optimizer=null"]
+    keys = [*pinned, "measure.sets=2", "measure.steps=4", "measure.seconds=0.01"]
+    done = command("tune", *keys, "hydra.sweep.dir=out", "--", "train.py")
+    assert done.returncode == 0, done.stderr
+    line = START.count("\n") + 1
+    assert f"train.py:{line}\n- torch.autograd.set_detect_anomaly(True)\n+ torch" in done.stdout
+    assert mlbench.load("out").query("best").ratio.tolist() == pytest.approx([0.5])
+    assert "Trying" not in command("resume", "out").stderr
+
+
+GROWING = """\
+import collections, torch
+from torch.utils.data import DataLoader
+model, kept = torch.nn.Linear(4, 1).cuda(), collections.deque(maxlen=40)
+optimizer, best = torch.optim.SGD(model.parameters()), 9
+for epoch in range(9):
+    for batch in DataLoader(torch.randn(9999, 4)):
+        kept.append(torch.empty(2**17, device="cuda"))
+        loss = model(batch.cuda()).sum()
+        loss.backward()
+        optimizer.step()
+        print("%d" % loss.item(), f"{loss.item() / 2:.3f}", loss)
+    with torch.no_grad():
+        if torch.randn(25 * 2**20, device="cuda").sum().item() < best:
+            torch.save(model.state_dict(), "best.pt")
+"""
+
+
+def test_an_estimate_has_what_the_loop_keeps_and_its_validation(command):
+    Path("train.py").write_text(GROWING)
+    done = command("estimate", "device.card=l4", "hydra.sweep.dir=out", "--", "train.py")
+    [row] = mlbench.load("out").itertuples()
+    workspaces = 2 * 8_519_680 / 2**20
+    assert row.predicted_peak_mib == pytest.approx(20 + 100 + workspaces, abs=0.1), done.stdout
+    assert (row.fits, round(row.limit_mib / 1024)) == ("yes", 22)
+
+
+def test_an_estimate_names_the_line_that_branches_on_a_value(command):
+    Path("train.py").write_text(
+        GROWING.replace("        print(", "        if loss.item() > 9: print(")
+    )
+    command("estimate", "hydra.sweep.dir=out", "--", "train.py")
+    assert "train.py, line 11 (in <module>) branches" in mlbench.load("out").reason[0]

@@ -67,6 +67,7 @@ def script(project, tier, needs, monkeypatch):
             f"import os, shutil, sys\nfrom pathlib import Path\n{imports}{textwrap.dedent(source)}"
         )
         config = {"seed": 0, "workload": {"network": network}, "measure": {"timeout": 600}}
+        config["rules"] = {}
         config["device"] = {"type": "cpu", "threads": None}
         with contextlib.closing(Scratch()) as space:
             one, shared = runs.Run(space), str(space.shared)

@@ -112,6 +112,7 @@ def test_a_script_for_torchrun_runs_as_it_is_and_changes_no_file(run, tmp_path, 
     assert "add device.count=1" in alone.values["reason"]
 
 
+@pytest.mark.slow
 def test_two_sweeps_at_once_keep_their_groups_apart(cli, tmp_path):
     met = tmp_path / "met"
     met.mkdir()

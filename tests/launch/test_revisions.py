@@ -274,6 +274,7 @@ def test_a_script_is_each_sides_own(repository, run, words):
     assert contents(repository) == before
 
 
+@pytest.mark.slow
 def test_a_preloaded_library_from_the_repository_is_imported_anew(repository, monkeypatch):
     commit(
         {"timm/__init__.py": "NAME = 'old'"} | bench("import timm; assert timm.NAME == 'old'", 1)

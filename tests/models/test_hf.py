@@ -325,6 +325,7 @@ def test_truncated_weights_in_the_cache_come_with_the_command_that_fetches_them(
         causal_lm("acme/tiny", pretrained=True)
 
 
+@pytest.mark.slow
 def test_the_record_has_the_commit(run, tmp_path):
     offline = (f"+env.vars.HF_HUB_CACHE={tmp_path}/cache", "+env.vars.HF_HUB_OFFLINE=1")
     cache_commit(OLD)

@@ -109,7 +109,7 @@ def test_with_no_limit_fits_is_null_with_a_reason(estimate):
     assert "With margins, it fits in" in estimate("device=cuda", SIZES).said
     rows = mlbench.load("out")
     assert rows.fits.isna().all()
-    assert rows.fits_reason.str.contains("measure.memory_gib").all()
+    assert rows.fits_reason.str.contains("device.card").all()
 
 
 def test_the_limit_is_the_real_card_unless_one_is_given(estimate, fake):
@@ -245,3 +245,13 @@ def test_a_real_worker_predicts_a_users_class(server, command, monkeypatch, tmp_
     rows = mlbench.load("outputs")
     assert list(rows.predicted_peak_mib / 1024) == pytest.approx([32, 128], rel=0.01)
     assert list(rows.fits) == ["yes", "no"]
+
+
+@pytest.mark.parametrize(
+    ("key", "said"), [("compile=true", "compile=false"), ("device=mps", "mps")]
+)
+def test_what_only_a_measurement_can_tell_is_skipped(command, key, said):
+    subject = ["workload=custom", "workload._target_=predicted_subjects.Classifier"]
+    assert command("estimate", *subject, key, "hydra.sweep.dir=out").returncode == 0
+    [row] = mlbench.load("out").itertuples()
+    assert row.status == "skipped" and said in row.reason

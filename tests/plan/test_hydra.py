@@ -242,6 +242,7 @@ def test_hydras_own_flags(shown, monkeypatch):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_info_and_hydra_help(cli):
     """In a process of their own, since Hydra prints them by reconfiguring logging."""
     assert "workload/lm_train" in cli("workload=lm_train", "seed=1,2", "--info", "defaults").stdout
@@ -275,6 +276,7 @@ def test_a_label_named_as_an_argument_is_refused(run):
         run(*custom("Spin"), "+samples=3")
 
 
+@pytest.mark.slow
 def test_env_set_reaches_the_import_of_torch_and_the_saved_config_runs_again(shown):
     write(
         "threads.py",

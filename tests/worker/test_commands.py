@@ -129,7 +129,7 @@ def test_every_command_works_with_only_torch_installed(tmp_path, bare_worker):
         protocol.ListModules(),
     ]:
         replies[type(command).__name__] = ask(bare_worker, command)
-    unanswered = {"Preload", "StartWorker", "EndWorker", "Decision", "FindDevice"}
+    unanswered = {"Preload", "StartWorker", "EndWorker", "Decision", "FindDevice", "ReadFirstSteps"}
     assert protocol.Command.by_name.keys() - replies == unanswered
     assert not [name for name in replies["ListModules"] if name.rpartition(".")[0] in ABSENT]
     assert replies["ListPackages"]["torch"] == {"torch": importlib.metadata.version("torch")}

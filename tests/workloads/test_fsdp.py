@@ -18,6 +18,7 @@ def Stack():
     return nn.Sequential(*layers), torch.randn(ROWS, WIDTH), lambda output: output.square().mean()
 
 
+@pytest.mark.slow
 def test_fsdp_holds_a_share_of_the_weights_their_gradients_and_the_state(run):
     target = ["workload=custom", "workload._target_=test_fsdp.Stack"]
     results = run(*target, *ONCE, "device.count=1,2", "parallel=ddp,fsdp")

@@ -1,6 +1,5 @@
 """Which commit made the step slower, or larger? Halve the range, and end with `why`."""
 
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,7 +33,6 @@ The keys are a sweep's (see python -m mlbench --help), each with one value.
 
 Example:
   {EXAMPLE}"""
-_EARLY_PEAK = "on a CPU, the peak is that of the first steps"
 _PEAKS_AGREE = 0.005  # a peak has no interval, and repeats to within this share
 
 
@@ -127,17 +125,9 @@ class _Bisector:
             known[commit.hash] = self._level(record, wanted.seconds)
 
     def _brief(self, point: Point, wanted: Comparison) -> Point:
-        """With its budget, and without the further runs that cannot change the answer."""
-        config, is_time = copy.deepcopy(point.config), self._state.metric == "time"
-        config["measure"]["seconds"] = wanted.seconds
-        return replace(
-            point,
-            config=config,
-            notes=[*point.notes, _EARLY_PEAK] if is_time else point.notes,
-            drift_reference=point,  # so that it is compared with nothing
-            seeks_late_peak=not is_time,
-            seeks_epoch_end=not is_time or self._state.has_telling_ends,
-        )
+        is_memory = self._state.metric == "memory"
+        point = point.brief(wanted.seconds, is_memory, is_memory or self._state.has_telling_ends)
+        return replace(point, drift_reference=point)  # so that it is compared with nothing
 
     def _level(self, record: MeasuredRecord, seconds: float) -> Level:
         row = metrics(record)

@@ -4,11 +4,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from mlbench.core.config import show
+from mlbench.core.config import has_own_setup, show
 from mlbench.core.device_kinds import MIB, kind_named
 from mlbench.core.point import varying
 from mlbench.report import text
-from mlbench.report.table import Column, Rank, Table, by_text, heading
+from mlbench.report.table import Column, Rank, Table, by_text, heading, label_columns
 from mlbench.report.text import Titles, listed, titles
 from mlbench.results.columns import PART_COLUMNS
 from mlbench.results.predictions import LIBRARY_BYTES, POOL_SHARE, WORST_SHORTFALL, context_bytes
@@ -28,7 +28,7 @@ def prediction_table(results: Sequence[Result]) -> Table:
     return Table(
         question=_QUESTION,
         heading=[*heading(results, keys), *_shared_params(results)],
-        labels=[Column(key, [show(own[key]) for own in labels], numeric=False) for key in keys],
+        labels=label_columns(results),
         columns=[[column] for column in _columns(results)],
         legend=list(_legend(only_predicted(results))),
         failures=by_text(results, _reasons),
@@ -59,7 +59,8 @@ def _columns(results: Sequence[Result]) -> Iterator[Column]:
         yield Column("params", counts, rank=Rank.CONTEXT)
     flops = [result.values.get("flops") for result in results]
     cells = [text.number(None if amount is None else amount / 1e9) for amount in flops]
-    yield Column("GFLOP", cells, rank=Rank.CONTEXT)
+    if not has_own_setup(results[0].record.config):
+        yield Column("GFLOP", cells, rank=Rank.CONTEXT)
 
 
 def _shared_params(results: Sequence[Result]) -> list[str]:
@@ -102,6 +103,8 @@ def _legend(predicted: Sequence[PredictedResult]) -> Iterator[str]:
 def _limit_words(result: Result) -> str:
     record, size = result.record, text.size(result.values["limit_mib"])
     if record.config["measure"]["memory_gib"] is None:
+        if card := record.config["device"].get("card"):
+            return f"{size}, which CUDA reports for the {card}"
         return f"{size}, the memory of this machine's {record.environment.gpu}"
     return f"{size}, from measure.memory_gib"
 
@@ -111,7 +114,10 @@ def _reasons(result: Result) -> Iterator[str]:
     if not isinstance(result, PredictedResult):
         yield f"{result.outcome}: {values['reason']}"
         return
-    for name, word in {"fits": "verdict", "params": "params", "flops": "FLOPs"}.items():
+    words = {"fits": "verdict", "params": "params"}
+    if not has_own_setup(result.record.config):
+        words["flops"] = "FLOPs"
+    for name, word in words.items():
         if values.get(name) is None and (reason := values.get(f"{name}_reason")):
             yield f"no {word}: {reason}"
 
@@ -119,7 +125,7 @@ def _reasons(result: Result) -> Iterator[str]:
 def prediction_answer(results: Sequence[Result]) -> list[str]:
     predicted, names = only_predicted(results), titles(results)
     judged = [result for result in predicted if result.values["fits"]]
-    unjudged = [result for result in predicted if not result.values["fits"]]
+    unjudged = [r for r in predicted if not (r.values["fits"] or r.record.prediction.is_growing)]
     sentences = [*_what_fits(judged, names), *_without_limit(unjudged, names)]
     if any(result.values["fits"] == "close" for result in judged):
         sentences.append("Only a measurement can decide a close point.")

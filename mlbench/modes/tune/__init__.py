@@ -13,6 +13,8 @@ from mlbench.launch import host
 from mlbench.modes.tune.answer import to_paste, tune_answer
 from mlbench.modes.tune.search import ALL_VARIANTS_UP_TO, Search, Setting, most_trials
 from mlbench.modes.tune.space import Candidates, Space
+from mlbench.modes.tune.speedups import Finder, speedups_in
+from mlbench.modes.tune.speedups_answer import speedups_table
 from mlbench.modes.tune.state import REFUSED, Tuning, speedup_over, tuning_in
 from mlbench.modes.tune.trials import Clock, Effort, Trials
 from mlbench.plan.request import Request
@@ -28,7 +30,8 @@ Search for the highest throughput, or for a latency workload the shortest step, 
 
 usage: python -m mlbench tune [key=value ...] [--config-dir DIR] [-- train.py arguments]
 
-The keys are a sweep's (see python -m mlbench --help), and their lists and ranges are the space.
+With a script and no list of values, it tries the speed-ups that suit it, and prints their edits.
+Otherwise the keys are a sweep's, and their lists and ranges are the space to search.
 The baseline is the first value of every key, unless +baseline.<column>=value says otherwise.
 
   measure.memory_gib=20  the memory cap; by default most of what is free
@@ -38,6 +41,7 @@ The baseline is the first value of every key, unless +baseline.<column>=value sa
   tune.batch=KEY         the key that is the batch size, if its name does not say so
 
 Examples:
+  python -m mlbench tune -- train.py
   python -m mlbench tune workload=lm_train 'sweep.batch_size=range(1,513)' precision=fp32,bf16
   python -m mlbench tune '+sweep.batch=range(1,257)' -- train.py --batch-size {batch}"""
 # Shares of tune.seconds.
@@ -60,6 +64,9 @@ class Tune(Mode):
         clock = Clock(space.tune["seconds"], session.progress)
         # It stays open, since each trial is planned only once the search has chosen it.
         with session.planner() as planner:
+            if not space.has_keys:
+                Finder(space, session, planner, clock).run()
+                return
             candidates = Candidates(space, planner)
             baseline, earlier = candidates.baseline, tuning_in(folder.earlier)
             tuning = Tuning(
@@ -86,6 +93,13 @@ class Tune(Mode):
                 tuner.save_answer()
 
     def conclude(self, session: Session, results: list[Result]) -> tuple[list[Result], bool]:
+        if state := speedups_in(session.folder.manifest):
+            tried = {
+                state.unchanged,
+                *(one.point for one in [*state.tries, *state.finalists]),
+            }
+            own = [result for result in results if result.record.id in tried]
+            return own, state.is_finished
         tuning = tuning_in(session.folder.manifest)
         if tuning is None:
             return [], False
@@ -95,6 +109,8 @@ class Tune(Mode):
 
     @staticmethod
     def table(results: Sequence[Result]) -> Table:
+        if state := speedups_in(results[0].manifest):
+            return speedups_table(results, state)
         if (tuning := tuning_in(results[0].manifest)) is None:
             return table(results)
         answer = tune_answer(results, tuning)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from mlbench.core import point
 from mlbench.core.config import has_own_setup, show
+from mlbench.modes.tune.speedups_answer import edit_lines
 from mlbench.modes.tune.state import Drift, Tuning, is_latency, speedup, speedup_over
 from mlbench.report import text
 from mlbench.report.text import has_telling_memory_ratio, titles
@@ -25,10 +26,11 @@ def tune_answer(results: Sequence[Result], tuning: Tuning) -> list[str]:
 
 
 def to_paste(results: Sequence[Result], tuning: Tuning) -> list[str]:
-    if tuning.best not in {result.record.id for result in only_measured(results)}:
+    winner = next((r for r in only_measured(results) if r.record.id == tuning.best), None)
+    if winner is None:
         return []
     command = [f"To run it: {shlex.join(tuning.command)}"] if tuning.command else []
-    return [*command, f"Overrides to paste: {shlex.join(tuning.overrides)}"]
+    return [*edit_lines(winner), *command, f"Overrides to paste: {shlex.join(tuning.overrides)}"]
 
 
 class _Answer:

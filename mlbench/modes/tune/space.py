@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from mlbench.core.config import PRECISION_ALIASES, rank_count, show
+from mlbench.core.config import PRECISION_ALIASES, has_own_setup, rank_count, show
 from mlbench.core.errors import UserError
 from mlbench.core.point import Point, short_names
 from mlbench.core.protocol import Failure
@@ -48,7 +48,8 @@ class Space(Grid):
             )
         self.tune: Any = self.section("tune", _TUNE_KEYS, "tune.seconds=300")
         varying = [axis for axis in map(_without_repeats, self.axes) if len(axis) > 1]
-        if not varying:
+        # A script with no keys gets the search for its speed-ups.
+        if not (varying or has_own_setup(self.configs[0])):
             raise UserError(
                 "There is nothing to search. Give a key several values, as in "
                 "'sweep.batch_size=range(1,513)' or precision=fp32,bf16."
@@ -59,6 +60,7 @@ class Space(Grid):
         self.is_named_batch = bool(self.tune["batch"] or _BATCH_NAME.search(self.size_key or ""))
         self.sizes = sorted(sizes, key=lambda override: override.value)
         self.others = [axis for axis in varying if axis is not sizes]
+        self.has_keys = bool(varying)
         self.count = math.prod(map(len, varying))
         self._names = short_names(axis[0].key for axis in varying)
 

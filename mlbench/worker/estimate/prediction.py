@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mlbench.core.config import Config, has_own_setup
+from mlbench.core.config import Config
 from mlbench.core.errors import Skip, Unpredictable, UserError
 from mlbench.core.protocol import LEAST_GROWTH_BYTES, Flops, Prediction, Slice
 from mlbench.worker.cuda import hide_cards
@@ -24,7 +24,7 @@ from mlbench.worker.estimate.pretend_cuda import (
     pretend_cuda,
 )
 from mlbench.worker.estimate.refusal import refuse
-from mlbench.worker.estimate.stand_ins import COMPILED, stand_ins, without_checkpoints
+from mlbench.worker.estimate.stand_ins import stand_ins, without_checkpoints
 from mlbench.worker.flops import count_flops
 from mlbench.worker.instance import Instance, awaits_periodic
 from mlbench.worker.ledger import (
@@ -47,7 +47,6 @@ _MOST_COUNTED_STEPS = 32
 def predict(
     config: Config, pickled: str | None, cache: str, heartbeat: Callable[[], None]
 ) -> Prediction:
-    _refuse_unsupported(config)
     hide_cards()
     device = Cpu()  # it times the steps, and its name is all that the workload sees of it
     if config["device"]["type"] == "cuda":
@@ -86,15 +85,6 @@ def simulated(device: torch.device, notes: set[str]) -> Iterator[HollowMode]:
             if device.type == "cuda" and re.search(_LACKS_CUDA, str(error)):
                 refuse(NO_SUCH_CARD, traceback.extract_tb(error.__traceback__))
             raise
-
-
-def _refuse_unsupported(config: Config) -> None:
-    if (kind := config["device"]["type"]) not in ("cpu", "cuda"):
-        raise Unpredictable(f"Memory on {kind} cannot be predicted. Use device=cuda or device=cpu.")
-    if has_own_setup(config):
-        raise Unpredictable("A script's memory cannot be predicted. Wrap its step in a class.")
-    if config["compile"]:
-        raise Unpredictable(f"{COMPILED} Use compile=false for an estimate.")
 
 
 def _run(setup: Setup, hollow: HollowMode, heartbeat: Callable[[], None]) -> Prediction:

@@ -1,9 +1,11 @@
 """A GPU that Python code believes in. Its tensors are CPU tensors that the ledger has marked."""
 
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -20,7 +22,7 @@ NO_SUCH_CARD = "uses a part of CUDA that an estimate cannot stand in for. Measur
 
 _Tensor: Any = Tensor
 _HOST, _META = torch.device("cpu"), torch.device("meta")
-_ANSWERS = {
+_ANSWERS: dict[str, Any] = {
     "is_available": True,
     "device_count": 1,
     "is_bf16_supported": True,
@@ -28,6 +30,8 @@ _ANSWERS = {
     "set_device": None,
     "synchronize": None,
     "empty_cache": None,
+    "reset_peak_memory_stats": None,
+    "memory_stats": {},
 }
 
 # Autocast's lists for CUDA, from ATen/autocast_mode.h.
@@ -76,7 +80,7 @@ _get_dtype = torch.get_autocast_dtype
 class _A100:
     """What code that chooses its kernels asks of a card, from NVIDIA's A100 whitepaper."""
 
-    major, minor = 8, 0
+    name, major, minor = "NVIDIA A100", 8, 0
     memory_clock_rate, memory_bus_width = 1_215_000, 5120  # kHz and bits
 
     def __getattr__(self, name: str) -> None:
@@ -171,8 +175,11 @@ def pretend_cuda(mode: PlacingMode, card: torch.device, notes: set[str]) -> Iter
         stack.enter_context(patch.object(torch.cuda, "get_device_properties", properties))
         for name, answer in (_ANSWERS | {"current_device": card.index}).items():
             stack.enter_context(patch.object(torch.cuda, name, _always(answer)))
-        # On a CUDA build, optimizers would otherwise ask the card for its stream.
-        stack.enter_context(patch.object(torch.accelerator, "current_accelerator", _always(None)))
+        for module in (torch.cuda, torch.cuda.random):
+            stack.enter_context(patch.object(module, "get_rng_state", _no_state))
+            stack.enter_context(patch.object(module, "set_rng_state", _always(None)))
+        stack.enter_context(patch.object(torch.accelerator, "current_accelerator", _accelerator))
+        stack.enter_context(patch.object(torch.accelerator, "is_available", _has_accelerator))
         stack.enter_context(patch(private.START_CUDA, lambda: refuse(NO_SUCH_CARD)))
         stack.enter_context(patch(private.RUN_BACKWARD, backward_in_mode))
         # A checkpoint would compare a device that it read inside such a call with one read outside.
@@ -180,6 +187,23 @@ def pretend_cuda(mode: PlacingMode, card: torch.device, notes: set[str]) -> Iter
         stack.enter_context(patch.dict(private.CHECKPOINT_CHECKS, checks))
         with mode:
             yield
+
+
+def _accelerator(*args: Any, **kwargs: Any) -> torch.device | None:
+    return None if _is_torch(sys._getframe(1)) else torch.device("cuda")
+
+
+def _has_accelerator() -> bool:
+    return not _is_torch(sys._getframe(1))
+
+
+def _is_torch(caller: FrameType) -> bool:
+    """Torch is told of no accelerator, or its optimizers would ask the card for its stream."""
+    return str(caller.f_globals.get("__name__")).startswith("torch.")
+
+
+def _no_state(*args: Any, **kwargs: Any) -> Tensor:
+    return torch.zeros(16, dtype=torch.uint8)
 
 
 def _always(answer: object) -> Any:

@@ -1,8 +1,10 @@
 """Declining to predict, and naming the line that is the cause."""
 
+import sys
 import sysconfig
 import traceback
 from pathlib import Path
+from types import FrameType
 from typing import NoReturn
 
 import torch
@@ -10,7 +12,11 @@ import torch
 from mlbench.core.errors import Unpredictable
 from mlbench.worker.sides import is_installed
 
-_PLUMBING = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_PLUMBING = (
+    Path(torch.__file__).parent,
+    Path(__file__).parents[1],
+    Path(__file__).parents[2] / "agent",
+)
 _PACKAGE = Path(__file__).parents[2]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
@@ -25,6 +31,16 @@ def needs_values() -> NoReturn:
         "needs a tensor's real values, and an estimate has none. "
         "Take that out of the step, or measure the point."
     )
+
+
+def running_line() -> str:
+    return _line(traceback.extract_stack())
+
+
+def caller() -> FrameType | None:
+    """The innermost frame outside torch, mlbench and the standard library."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((one for one in frames if not _is_plumbing(Path(one.f_code.co_filename))), None)
 
 
 def _line(frames: traceback.StackSummary) -> str:

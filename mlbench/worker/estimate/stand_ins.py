@@ -13,11 +13,10 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from mlbench.core.errors import COMPILED
 from mlbench.worker import torch_private as private
 from mlbench.worker.estimate.hollow import HollowMode
 from mlbench.worker.estimate.refusal import needs_values, refuse
-
-COMPILED = "A compiled step fuses its temporaries, so its memory can only be measured."
 
 _READERS = (
     *("tolist", "numpy", "__dlpack__", "__reduce_ex__", "__repr__", "apply_", "share_memory_"),
@@ -39,7 +38,7 @@ def stand_ins(hollow: HollowMode, modes: list[AbstractContextManager[Any]]) -> I
 
         return method
 
-    start = threading.Thread.start
+    start, detect_anomalies = threading.Thread.start, torch.set_anomaly_enabled
 
     def start_in_modes(thread: Any) -> None:
         thread.run = _within(modes, thread.run)  # a mode holds for one thread only
@@ -49,6 +48,7 @@ def stand_ins(hollow: HollowMode, modes: list[AbstractContextManager[Any]]) -> I
     replacements |= {
         "torch.Tensor.__deepcopy__": _deep_copy,
         "torch.compile": _compile,
+        "torch.set_anomaly_enabled": lambda is_on, finds_nan=True: detect_anomalies(is_on, False),
         "torch.save": lambda *args, **kwargs: needs_values(),
         "threading.Thread.start": start_in_modes,
         private.TRUNCATED_NORMAL: _truncated_normal,

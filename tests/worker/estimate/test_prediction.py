@@ -117,15 +117,7 @@ def test_a_refusal_names_the_line(predict, how, cause):
     assert caught.value.reason.startswith(f"predicted_subjects.py, line {line} ")
 
 
-@pytest.mark.parametrize(
-    ("words", "cause"),
-    [
-        (f"{subject('Placed')} +sweep.how=host device=cuda", "nothing on the GPU"),
-        (f"{subject('Classifier')} device=cuda compile=true", "compile=false"),
-        (f"{subject('Classifier')} device=mps", "mps"),
-    ],
-)
-def test_what_cannot_be_predicted_is_skipped(predict, words, cause):
-    with pytest.raises(protocol.Failure, match=cause) as caught:
-        predict(words)
+def test_a_step_that_leaves_the_gpu_idle_is_skipped(predict):
+    with pytest.raises(protocol.Failure, match="nothing on the GPU") as caught:
+        predict(f"{subject('Placed')} +sweep.how=host device=cuda")
     assert caught.value.status == "skipped"
