@@ -1,4 +1,4 @@
-# A primary config of your own starts in the same way: see docs/your-workload.md.
+# A primary config of your own starts in the same way: see docs/reference.md.
 defaults:
   - mlbench
   - _self_

@@ -34,10 +34,15 @@ tune: # only for `python -m mlbench tune`
   drift: null # the column that max_drift limits; null is drift_rel, or the workload's first
   batch: null # the key that is the batch size; null finds it
 
+gate: # only for `python -m mlbench gate`. null is no limit
+  max_ratio: 1.05 # on the step's time over the revision's
+  max_memory_ratio: null
+  max_new_host_reads: null
+
 bisect: # only for `python -m mlbench bisect`
   metric: time # or memory
 
-# What the planner and the reports know of a workload. Internal: see docs/contributing.md.
+# What the planner and the reports know of a workload. Internal: see Rules in mlbench/core/config.py.
 rules:
   question: null
   cpu: []

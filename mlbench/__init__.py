@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from mlbench.results.frames import load, load_causes, load_frame_errors, load_timings
     from mlbench.workloads.from_function import inference, training
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Skip",
     "compare",

@@ -57,10 +57,10 @@ def merge_pull_request(repository: Path, model: str) -> None:
     git("merge", "--no-ff", "-m", "The merge", "change")
 
 
-def run_job(folder: Path, model: str) -> tuple[list[int], str]:
-    """The exit codes of measuring and of the gate, and the job's summary."""
+def run_job(folder: Path, model: str) -> tuple[int, str]:
+    """The gate's exit code, and the job's summary."""
     steps = yaml.safe_load(WORKFLOW.read_text())["jobs"]["speed"]["steps"]
-    commands = [step["run"] for step in steps if step.get("name") in ("Measure", "Gate")]
+    [command] = [step["run"] for step in steps if step.get("name") == "Gate"]
     checkout, repository, summary = folder / "checkout", folder / "origin", folder / "summary.md"
     repository.mkdir()
     merge_pull_request(repository, model)
@@ -70,18 +70,18 @@ def run_job(folder: Path, model: str) -> tuple[list[int], str]:
         "RUNNER_TEMP": str(folder),
         "GITHUB_STEP_SUMMARY": str(summary),
     }
-    runs = [subprocess.run(["bash", "-ec", one], cwd=checkout, env=variables) for one in commands]
-    return [run.returncode for run in runs], summary.read_text()
+    done = subprocess.run(["bash", "-ec", command], cwd=checkout, env=variables)
+    return done.returncode, summary.read_text()
 
 
 def main() -> int:
     all_held = True
     for name, (model, expected) in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
-            codes, summary = run_job(Path(folder), model)
-        held = codes == [0, expected] and "| worktree" in summary
+            code, summary = run_job(Path(folder), model)
+        held = code == expected and summary.startswith("**Failed" if expected else "**Passed")
         print(summary)
-        print(f"{'ok' if held else 'WRONG'}: {name} gave {codes}, and should give {[0, expected]}")
+        print(f"{'ok' if held else 'WRONG'}: {name} gave {code}, and should give {expected}")
         all_held &= held
     return 0 if all_held else 1
 

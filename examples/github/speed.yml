@@ -22,17 +22,8 @@ jobs:
       # Install a package of your own with -e.
       - name: Install
         run: pip install -r requirements.txt ./third_party/mlbench
-      - name: Measure
-        run: >-
-          python -m mlbench 'env.revision=HEAD^1,worktree' measure.seconds=60
-          "hydra.sweep.dir=$RUNNER_TEMP/speed" -m -- train.py
+      # It fails unless the step is shown to be at most 5% slower, and then names the lines to blame.
       - name: Gate
-        if: ${{ !cancelled() }}
         run: >-
-          python -m mlbench report "$RUNNER_TEMP/speed" --max-ratio 1.05
-          --format md >> "$GITHUB_STEP_SUMMARY"
-      - name: Why
-        if: ${{ failure() }}
-        run: |
-          python -m mlbench why 'env.revision=HEAD^1,worktree' "hydra.sweep.dir=$RUNNER_TEMP/why" -m -- train.py
-          python -m mlbench report "$RUNNER_TEMP/why" --format md >> "$GITHUB_STEP_SUMMARY"
+          python -m mlbench gate 'HEAD^1' --max-ratio 1.05 --format md measure.seconds=60
+          "hydra.sweep.dir=$RUNNER_TEMP/speed" -- train.py >> "$GITHUB_STEP_SUMMARY"

@@ -1,6 +1,6 @@
 """A training loop with argparse, which knows nothing of mlbench.
 
-python -m mlbench +sweep.batch=16,64 -m -- examples/scripts/plain.py --batch-size {batch}
+python -m mlbench batch=16,64 -- examples/scripts/plain.py --batch-size {batch}
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """A training script that is itself a Hydra application, set up by with_hydra.yaml.
 
-python -m mlbench +sweep.batch=16,64 -m -- examples/scripts/with_hydra.py batch_size={batch}
+python -m mlbench batch=16,64 -- examples/scripts/with_hydra.py batch_size={batch}
 """
 
 import hydra

@@ -1,6 +1,6 @@
 """Lightning's Trainer.fit, with its usual logger, progress bar and checkpoints.
 
-python -m mlbench +sweep.batch=16,64 -m -- examples/scripts/with_lightning.py --batch-size {batch}
+python -m mlbench batch=16,64 -- examples/scripts/with_lightning.py --batch-size {batch}
 """
 
 import argparse

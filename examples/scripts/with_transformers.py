@@ -1,6 +1,6 @@
 """transformers' Trainer on a small Llama with random weights.
 
-python -m mlbench +sweep.batch=4,16 -m -- examples/scripts/with_transformers.py --batch-size {batch}
+python -m mlbench batch=4,16 -- examples/scripts/with_transformers.py --batch-size {batch}
 """
 
 import argparse

@@ -16,20 +16,22 @@ from mlbench.core.errors import UserError
 from mlbench.plan.grammar import config_tree
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import ConfigFiles, Request
+from mlbench.report import formats
 from mlbench.report.terminal import print_table
 from mlbench.report.text import printable
-from mlbench.results.folder import refuse_other_release
+from mlbench.results.folder import REPORT, refuse_other_release, shown_path
 from mlbench.results.reading import read_manifest
 from mlbench.run import session
 from mlbench.run.progress import Progress
 
 
-def ask(argv: list[str], folder: Path | None = None) -> int:
+def ask(argv: list[str], folder: Path | None = None, typed: list[str] | None = None) -> int:
+    typed = typed or argv
     is_named = bool(argv) and argv[0] in modes.NAMES
     name, argv = (argv[0], argv[1:]) if is_named else (modes.DEFAULT, argv)
     module = modes.module(name)
     if hasattr(module, "MODE"):
-        return _ask_with_keys(module.MODE, argv, folder)
+        return _ask_with_keys(module.MODE, argv, folder, typed)
     parser = Parser(prog=f"python -m mlbench {name}", description=module.__doc__)
     module.add_arguments(parser)
     return module.main(parser.parse_intermixed_args(argv), TerminalProgress)
@@ -54,48 +56,67 @@ def resume(argv: list[str]) -> int:
         )
     if Path(manifest.cwd).is_dir():  # the command's paths and modules are relative to it
         os.chdir(manifest.cwd)
-    return ask([*manifest.argv, *options.overrides], folder)
+    typed = shlex.split(manifest.sweep.command or "")[3:]
+    end = typed.index("--") if "--" in typed else len(typed)
+    typed[end:end] = options.overrides
+    return ask([*manifest.argv, *options.overrides], folder, typed)
 
 
-def run_and_show(mode: session.Mode, quiet: bool = False) -> session.Outcome:
+def run_and_show(
+    mode: session.Mode, quiet: bool = False, form: str | None = None
+) -> session.Outcome:
     _warn(mode.grid.warnings)
     with Progress() if quiet else TerminalProgress() as progress:
         outcome = session.run(mode, progress, summarize=True)
-    if outcome.results and not quiet:
-        print_table(outcome.results, mode.table)
+    results, (_, findings) = outcome.results, mode.verdict(outcome) or (0, [])
+    if form == "md":
+        sys.stdout.write(formats.markdown(results, mode.table, findings))
+    elif results and not quiet and not _only_failed(outcome):  # whose reasons have been said
+        print_table(results, mode.table)
+    for line in findings:
+        print(printable(line), file=sys.stderr if form == "md" else sys.stdout)
     return outcome
 
 
-def _ask_with_keys(kind: type[session.Mode], argv: list[str], folder: Path | None) -> int:
+def _ask_with_keys(
+    kind: type[session.Mode], argv: list[str], folder: Path | None, typed: list[str]
+) -> int:
     options = parse(argv)
     files = ConfigFiles(options.config_dir, options.config_path, options.config_name)
     if options.version:
         print(_version())
-    elif options.help or (kind.takes_lists and not argv):
-        print(kind.help or help.help_text(config_tree(files, options.overrides)))
+    elif options.help and (options.overrides == ["all"] or files.flags):
+        print(help.choices_text(config_tree(files, [])))
+    elif options.help or (kind.needs_words and not argv):
+        print(kind.help or help.OVERVIEW)
     elif options.hydra_help:
         help.ask_hydra(config_tree(files, []), ["--hydra-help"])
     elif options.shell_completion:
         help.ask_hydra(config_tree(files, []), ["-sc", *options.overrides])
     else:
-        only_shows = bool(options.cfg or options.info)
-        multirun = options.multirun or only_shows or kind.takes_lists
-        mode = kind(Request(options.overrides, [], multirun, files, folder))
-        if not only_shows:
-            return _finish(run_and_show(mode))
+        mode = kind(Request(options.overrides, [], options.multirun, files, folder, typed=typed))
+        if not (options.cfg or options.info):
+            return _finish(mode, run_and_show(mode, form=options.format))
         _show(mode.grid, options)
     return 0
 
 
-def _finish(outcome: session.Outcome) -> int:
-    inside = outcome.folder.is_relative_to(Path.cwd())
-    path = str(outcome.folder.relative_to(Path.cwd()) if inside else outcome.folder)
-    print(f"\nSaved in {printable(path)}", file=sys.stderr)
-    if outcome.interrupt or not outcome.answered:
-        print(f"To finish it: python -m mlbench resume {shlex.quote(path)}", file=sys.stderr)
+def _only_failed(outcome: session.Outcome) -> bool:
+    return all(result.record.status == "error" for result in outcome.results)
+
+
+def _finish(mode: session.Mode, outcome: session.Outcome) -> int:
+    path = shown_path(outcome.folder)
+    if outcome.interrupt or not _only_failed(outcome):
+        print(f"\nSaved in {printable(path)}", file=sys.stderr)
+        if outcome.results:
+            print(f"The report is {printable(os.path.join(path, REPORT))}", file=sys.stderr)
+        if outcome.interrupt or not outcome.answered:
+            print(f"To finish it: python -m mlbench resume {shlex.quote(path)}", file=sys.stderr)
     if outcome.interrupt:
         return interrupted_exit_code(outcome.interrupt)
-    return 0 if outcome.answered else FAILED
+    code, _ = mode.verdict(outcome) or (0 if outcome.answered else FAILED, [])
+    return code
 
 
 def _warn(warnings: list[str]) -> None:

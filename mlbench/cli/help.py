@@ -9,7 +9,6 @@ from unittest import mock
 import hydra
 from omegaconf import OmegaConf
 
-from mlbench import modes
 from mlbench.core.config import PRECISION_ALIASES, select, show
 from mlbench.core.device_kinds import kind_named
 from mlbench.core.errors import UserError
@@ -19,51 +18,40 @@ from mlbench.plan.grammar import as_typed
 from mlbench.plan.grid import Grid
 from mlbench.plan.request import Override
 
-_USAGE = """\
-What a PyTorch step costs, and what a change does to its time, memory and output.
+OVERVIEW = """\
+What does my step cost?      mlbench -- train.py
+Is my change slower?         mlbench gate main -- train.py
+Why?                         mlbench why env.revision=main,worktree -- train.py
+What would make it faster?   mlbench tune -- train.py
+Will it fit?                 mlbench estimate device.card=L4 -- train.py
 
-usage: python -m mlbench [key=value ...] [-m] [flags] [-- train.py arguments]
-{commands}
+usage: mlbench [COMMAND] [key=value ...] [-- your command, as you would type it]
+A list of values compares them: mlbench batch=16,64 -- train.py --batch-size {batch}
 
-  -m, --multirun    sweep over values separated by commas
-  -- COMMAND        measure your own script as it is; {{key}} takes the value of +sweep.key
+  precision=fp32,bf16  compile=false,true  apply.num_workers=0,4   change a script with no edits
+  env.revision=main,worktree  env.python=old,new                   compare code or environments
+  device=cuda  measure.seconds=20  hydra.sweep.dir=DIR             where, and for how long
+  workload=lm_train  workload._target_=my_module.Train             a built-in step, or your class
+
+Further commands, each with a --help of its own:
+  bisect GOOD..BAD   find the commit that made it slower
+  report [DIR]       print a saved table, rebuild its page, or judge it
+  resume DIR         finish a sweep, or give it more time
+  check              see what this machine can resolve
+  cast SRC DST       save a 16-bit copy of a SmolVLA checkpoint
+
+mlbench --help all lists the workloads, groups and flags."""
+_FLAGS = """
+Flags:
+  --format md       print the table as Markdown
   --config-dir DIR  add your own workloads, models and experiments
-  --cfg job         print the first point's config; also hydra or all, --resolve and --package
+  --cfg job         print the first point's config, which has every key
   --version
-  Hydra's --config-path, --config-name, --info and --shell-completion work too: see --hydra-help.
-"""
-_EXAMPLES = """
-Other keys:
-  compile=true, seed=0, device.index=0, device.threads=2
-  device.count=1,2,4        several ranks, each on a GPU of its own; parallel=ddp,fsdp
-  +baseline.<column>=value  compare each point with the same point at that value
-  env.revision=main,worktree  compare git revisions; also env.python and +env.vars.NAME
-  +tag=before               a column of your own, under any free name
-  hydra.sweep.dir=DIR       the output folder; the same command there measures what is missing
-  measure.seconds=20        the time budget per point; also measure.timeout, .memory_gib,
-                            .interval, .sets, .steps, .warmup and .profile
-
-Examples:
-  python -m mlbench +sweep.batch=16,64 -m -- train.py --batch-size {batch}
-  python -m mlbench workload=bptt sweep.n_latent=0,5,10,15,20 -m
-  python -m mlbench workload=lm_train precision=fp32,bf16 -m
-  python -m mlbench workload=optimizers model=decoder_tiny optimizer=adamw,lion -m
-  python -m mlbench workload=custom workload._target_=my_module.Train +sweep.batch_size=8,16 -m"""
+  Hydra's --config-path, --config-name, --info and --shell-completion work too: see --hydra-help."""
 
 
-def help_text(tree: ConfigTree) -> str:
-    composer = Composer(tree)
-    usages = {name: usage for name in modes.NAMES if (usage := modes.module(name).USAGE)}
-    usages["resume"] = ("DIR", "finish a sweep")
-    usages["report"] = ("DIR ...", "rebuild a report, print a table, or gate CI")
-    commands = [
-        f"{' ' * 7}python -m mlbench {f'{name} {arguments}':<25}{does}"
-        for name, (arguments, does) in usages.items()
-    ]
-    lines = [
-        _USAGE.format(commands="\n".join(commands)),
-        "Workloads (workload=NAME) and their sweep keys:",
-    ]
+def choices_text(tree: ConfigTree) -> str:
+    composer, lines = Composer(tree), ["Workloads (workload=NAME) and their sweep keys:"]
     for name in tree.options("workload"):
         try:
             config = composer.groups_only([Override("workload", name)])
@@ -80,7 +68,7 @@ def help_text(tree: ConfigTree) -> str:
     for group in ("model", "device", "precision", "optimizer", "experiment"):
         options = [name for name in tree.options(group) if name not in PRECISION_ALIASES]
         lines.append(_entry(group, ", ".join(options)))
-    return "\n".join([*lines, _EXAMPLES])
+    return "\n".join([*lines, _FLAGS])
 
 
 def _stored_sweep(tree: ConfigTree, name: str) -> str:

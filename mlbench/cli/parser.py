@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import shlex
 import signal
 from typing import NoReturn
 
@@ -10,7 +11,9 @@ from mlbench.plan.grammar import quoted, uninterpolated
 
 FAILED, BAD_INPUT = 1, 2
 
-_EXAMPLE = "python -m mlbench +sweep.batch=16,64 -m -- train.py --batch-size {batch}"
+_EXAMPLE = "python -m mlbench batch=16,64 -- train.py --batch-size {batch}"
+_LIMITS = ("max_ratio", "max_memory_ratio", "max_new_host_reads")
+_COMMAND = re.compile(r"[^=]*\.(py|sh)|([^=]*/)?(python[\d.]*|torchrun|accelerate|bash)")
 _INFO = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
 
 
@@ -30,6 +33,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     mode.add_argument("-m", "--multirun", action="store_true")
     mode.add_argument("-r", "--run", action="store_true")
     parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("--format", choices=["text", "md"])
+    for limit in _LIMITS:
+        parser.add_argument(f"--{limit.replace('_', '-')}")
     parser.add_argument("--hydra-help", action="store_true")
     parser.add_argument("--version", action="store_true")
     parser.add_argument("-sc", "--shell-completion", action="store_true")
@@ -41,7 +47,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     shown.add_argument("-i", "--info", nargs="?", const="all", choices=_INFO)
     parser.add_argument("-p", "--package")
     parser.add_argument("--resolve", action="store_true")
-    options = parser.parse_intermixed_args(with_script_as_overrides(argv))
+    options, unknown = parser.parse_known_intermixed_args(with_script_as_overrides(argv))
+    if unknown:
+        raise UserError(
+            f"mlbench has no flag {unknown[0]}. See --help. If it is your command's, put -- "
+            f"before that command, as in: {_EXAMPLE}"
+        )
+    given = {limit: value for limit in _LIMITS if (value := vars(options)[limit]) is not None}
+    options.overrides += [f"gate.{limit}={value}" for limit, value in given.items()]
     if (options.package or options.resolve) and not (options.cfg or options.help):
         raise UserError("--package and --resolve only change what --cfg shows. Add --cfg job.")
     return options
@@ -50,8 +63,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def with_script_as_overrides(argv: list[str]) -> list[str]:
     """`-- train.py ...` is short for `workload=script workload.command=[...]`."""
     if "--" not in argv:
-        if stray := next((word for word in argv if word.endswith(".py") and "=" not in word), None):
-            raise UserError(f"To measure {stray}, put -- before it, as in: {_EXAMPLE}")
+        if stray := next((word for word in argv if _COMMAND.fullmatch(word)), None):
+            fixed = shlex.join([*argv[: argv.index(stray)], "--", *argv[argv.index(stray) :]])
+            raise UserError(f"To measure {stray}, put -- before it: {fixed}")
         return argv
     own, command = argv[: argv.index("--")], argv[argv.index("--") + 1 :]
     if not command:

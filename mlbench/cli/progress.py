@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+import threading
 import time
 from datetime import timedelta
 from typing import Self
@@ -15,8 +16,7 @@ from mlbench.results.schema import Record
 from mlbench.run.progress import Progress
 
 _REFRESH_S = 0.5  # drawing takes a core from the step
-_SILENCE_S = 30  # the longest that a log goes without news, while there is any
-_PLANNING_S = 10
+_SILENCE_S = 10  # the longest that a log goes without a line
 _TRACEBACK_LINES = 6
 
 
@@ -24,7 +24,9 @@ class TerminalProgress(Progress):
     def __init__(self) -> None:
         self._total = 0
         self._done = 0
-        self._what = ""
+        self._what = "starting"
+        self._reasons: set[str] = set()  # that have been said
+        self._is_over = threading.Event()
         self._end: float | None = None
         self._drawn = self._said = self._start = time.monotonic()
         self._console = Console(stderr=True, markup=False, highlight=False, force_jupyter=False)
@@ -45,17 +47,24 @@ class TerminalProgress(Progress):
     def __enter__(self) -> Self:
         if not self._bar.disable:
             self._bar.start()
+        else:
+            threading.Thread(target=self._break_silences, daemon=True).start()
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._is_over.set()
         if not self._bar.disable:
             self._bar.stop()
+
+    def _break_silences(self) -> None:
+        """On a thread, since the sweep's own may be in git, a build or the report."""
+        while not self._is_over.wait(self._said + _SILENCE_S - time.monotonic()):
+            if time.monotonic() - self._said >= _SILENCE_S:
+                self.say(f"{self._what}, {self._left()}" if self._end else self._what)
 
     def planned(self, done: int, total: int) -> None:
         self._what = f"planning: {done} of {total} points"
         self.refresh()
-        if self._bar.disable and done < total and time.monotonic() - self._said > _PLANNING_S:
-            self.say(self._what)
 
     def begin(self, total: int) -> None:
         self._total, self._done = total, 0
@@ -64,26 +73,36 @@ class TerminalProgress(Progress):
         self._what = printable(what)
         self._end = None if seconds_left is None else time.monotonic() + seconds_left
         self._draw()
-        if self._bar.disable and self._total and time.monotonic() - self._said > _SILENCE_S:
-            self.say(f"{self._what}, {self._left()}")
 
     def refresh(self) -> None:
         if time.monotonic() - self._drawn > _REFRESH_S:
             self._draw()
 
     def say(self, text: str) -> None:
-        self._print(textwrap.fill(printable(text), WIDTH, subsequent_indent="  "))
+        self._print(
+            textwrap.fill(
+                printable(text),
+                WIDTH,
+                subsequent_indent="  ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+        )
 
     def finished(self, title: str, record: Record) -> None:
         self._done += 1
         count = f"{self._done}/{self._total}" if self._total else self._done  # a search has none
         line = f"[{count}] {title}: {record.status}"
+        if record.reason in self._reasons:
+            self.say(f"{line}, as above")
+            return
         if record.status != "ok":
+            self._reasons.add(str(record.reason))
             self.say(f"{line}: {record.reason}")
         elif self._bar.disable:
             self.say(line + (f", {self._left()}" if self._end and self._done < self._total else ""))
-        if record.status == "error" and record.traceback:
-            for text in record.traceback.splitlines()[1:][-_TRACEBACK_LINES:]:
+        if record.status == "error" and record.traceback:  # without its last line, the reason
+            for text in record.traceback.splitlines()[1:-1][-_TRACEBACK_LINES:]:
                 self._print(f"    {printable(text)}"[:WIDTH])
 
     def _print(self, text: str) -> None:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import math
 import os
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from mlbench.report.formats import holds_exactly, is_our_page, write_summaries
 from mlbench.report.gate import Limits, gate
 from mlbench.report.terminal import full_text
 from mlbench.report.text import UNPAIRED, printable
-from mlbench.results.folder import REPORT, SUMMARY
+from mlbench.results.folder import REPORT, SUMMARY, latest_folder
 from mlbench.results.reading import (
     MANIFEST,
     RECORD,
@@ -29,7 +30,8 @@ from mlbench.results.reading import (
 from mlbench.results.rows import NoReadableRecord, Result, read
 
 COMBINED = "mlbench-report.html"  # of anything but one whole sweep
-_TABLES: dict[str, Callable[[Sequence[Result]], str]] = {
+AsTable = Callable[[Sequence[Result]], str]
+_TABLES: dict[str, AsTable] = {
     "text": partial(full_text, table_of=table_of),
     "md": partial(formats.markdown, table_of=table_of),
     "csv": formats.csv,
@@ -41,7 +43,9 @@ def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
     limits = Limits(options.max_ratio, options.max_memory_ratio, options.max_new_host_reads)
     gating = any(limit is not None for limit in limits)
-    paths, output = options.paths, options.output
+    paths, output = options.paths or [latest_folder()], options.output
+    if not options.paths:
+        _say(f"The latest sweep is {paths[0]}")
     results, problems = _read(paths, gating)
     kind = options.format or (output.suffix.lower().lstrip(".") if output else None)
     if not gating:  # the gate lists them among its findings
@@ -50,12 +54,11 @@ def main(argv: list[str]) -> int:
     several = len({result.record.sweep.id for result in results}) > 1
     if several:
         _say(UNPAIRED)
-    if results and (options.format or output or not gating):
-        folder = None if several else _whole_folder(paths, results)
-        _deliver(kind, output, folder, results, problems)
-    if not gating:
-        return 0
-    code, lines = gate(results, problems, limits)
+    code, lines = gate(results, problems, limits) if gating else (0, [])
+    tables = _TABLES | {"md": partial(formats.markdown, table_of=table_of, findings=lines)}
+    if (results or kind == "md") and (options.format or output or not gating):
+        folder = _whole_folder(paths, results) if results and not several else None
+        _deliver(kind, tables.get(kind or ""), output, folder, results, problems)
     for line in lines:
         print(printable(line), file=sys.stderr if kind in _TABLES and not output else sys.stdout)
     return code
@@ -70,7 +73,13 @@ def _parser() -> Parser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("paths", nargs="+", type=_path, metavar="DIR", help="a sweep, or a folder of sweeps")
+    add(
+        "paths",
+        nargs="*",
+        type=_path,
+        metavar="DIR",
+        help="a sweep or a folder of them; by default the latest",
+    )
     add(
         "--format",
         choices=["html", *_TABLES],
@@ -112,7 +121,8 @@ def _count(text: str) -> float:
 
 def _read(paths: Sequence[Path], gating: bool) -> tuple[list[Result], list[str]]:
     empty = [
-        f"{folder} has no records: its sweep stopped before it measured a point."
+        f"{folder} has no records: its sweep stopped before it measured a point. Finish it with "
+        f"python -m mlbench resume {shlex.quote(str(folder))}"
         for path in paths
         for folder in empty_sweeps(path)
     ]
@@ -123,7 +133,7 @@ def _read(paths: Sequence[Path], gating: bool) -> tuple[list[Result], list[str]]
             return [], [str(error)]  # damaged records are no fault of the command
         raise
     if not results and not gating:
-        raise UserError(f"{' '.join(empty[:1])} Finish it with python -m mlbench resume DIR.")
+        raise UserError(" ".join(empty[:1]))
     return results, problems + empty
 
 
@@ -137,6 +147,7 @@ def _whole_folder(paths: Sequence[Path], results: Sequence[Result]) -> Path | No
 
 def _deliver(
     kind: str | None,
+    as_table: AsTable | None,
     output: Path | None,
     folder: Path | None,
     results: Sequence[Result],
@@ -145,14 +156,14 @@ def _deliver(
     """Print the table, or write `output`, or the summaries of `folder`, or a combined page."""
     if output:
         _refuse_sweeps_file(output, folder, kind)
-        _write(output, kind, results, problems)
-    elif kind in _TABLES:
-        sys.stdout.write(_TABLES[kind](results))
+        _write(output, as_table, results, problems)
+    elif as_table:
+        sys.stdout.write(as_table(results))
     elif folder:
         _write_summaries(folder, results, problems)
     else:
         _refuse_users_file(Path(COMBINED), is_our_page)
-        _write(Path(COMBINED), kind, results, problems)
+        _write(Path(COMBINED), None, results, problems)
 
 
 def _write_summaries(folder: Path, results: Sequence[Result], problems: Sequence[str]) -> None:
@@ -167,10 +178,10 @@ def _write_summaries(folder: Path, results: Sequence[Result], problems: Sequence
 
 
 def _write(
-    output: Path, kind: str | None, results: Sequence[Result], problems: Sequence[str]
+    output: Path, as_table: AsTable | None, results: Sequence[Result], problems: Sequence[str]
 ) -> None:
-    if kind in _TABLES:
-        content = _TABLES[kind](results)
+    if as_table:
+        content = as_table(results)
     else:
         from mlbench.report.page import page
 

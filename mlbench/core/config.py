@@ -39,22 +39,22 @@ class PrecisionConfig(TypedDict):
 
 
 class Rules(TypedDict):
-    """What a workload's YAML file tells the planner and the report. See docs/contributing.md."""
+    """What a workload's YAML file tells the planner and the report."""
 
-    question: str | None
-    cpu: list[str]
+    question: str | None  # the table's first line
+    cpu: list[str]  # overrides that give the default sizes on each
     gpu: list[str]
-    reference: list[str]
-    allowed: dict[str, dict[str, Any]]
-    same_model: list[str]
-    columns: list[str]
-    compare_phases: list[str]
-    shares: dict[str, list[str]]
-    hours: dict[str, float]
-    config_columns: dict[str, str]
-    own_setup: NotRequired[bool]
-    waits: NotRequired[dict[str, str]]
-    streams: NotRequired[dict[str, dict[str, str]]]
+    reference: list[str]  # overrides that give the default baseline
+    allowed: dict[str, dict[str, Any]]  # by key: `min` and `max`, or `one_of`; and `optional`
+    same_model: list[str]  # model keys that leave the task the same, so that outputs compare
+    columns: list[str]  # of its own, which the table shows
+    compare_phases: list[str]  # that get a ratio of their own
+    shares: dict[str, list[str]]  # columns that are the share of these phases
+    hours: dict[str, float]  # columns that are the time for this many samples
+    config_columns: dict[str, str]  # columns that are the value of a key
+    own_setup: NotRequired[bool]  # it is a user's command, which picks its device and the rest
+    waits: NotRequired[dict[str, str]]  # phases that are waits, each with advice
+    streams: NotRequired[dict[str, dict[str, str]]]  # results that `phases.stream` marks
 
 
 class Config(TypedDict):

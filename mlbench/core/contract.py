@@ -1,4 +1,4 @@
-"""What a workload is. docs/your-workload.md says the same for users.
+"""What a workload is. docs/measure.md says the same for users.
 
 A workload is a class, and needs no base. Its constructor gets the sweep keys, and those of
 `config.INJECTED` that it names. Every worker builds its own instance. In a process group, every

@@ -21,6 +21,7 @@ DEVICE_IS_FULL = (
     "CUFFT_ALLOC_FAILED",
     "Invalid buffer size",  # one tensor is over Metal's limit
 )
+THE_LOG = "the point's log.txt"  # which gives way to its path in the record
 COMPILED = "A compiled step fuses its temporaries, so its memory can only be measured."
 
 

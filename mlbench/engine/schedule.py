@@ -32,7 +32,9 @@ class Scheduler:
         folder_of: Callable[[Point], Path],
         on_done: Callable[[Measurement], None],
         on_progress: Callable[[str, float | None], None],
+        is_explained: Callable[[Measurement], bool],
     ) -> None:
+        self._is_explained = is_explained
         self._starter, self._prober = starter, Prober(starter)
         self._drift = ScriptDrift(starter)
         self._folder_of, self._on_done, self._on_progress = folder_of, on_done, on_progress
@@ -173,7 +175,7 @@ class Scheduler:
                 if measurement.first_steps and not measurement.failure:
                     self._drift.find(measurement, is_compared=bool(members))
             compared = [m for m in new if m.baseline and not m.failure]
-            if (compared or not members) and any(m.point.is_explained for m in new):
+            if (compared or not members) and any(map(self._is_explained, new)):
                 self._show_progress(f"watching the lines of {titles}", new)
                 watch_lines(self._starter, group.timings, group.in_step, spent_s)
         except GroupOutOfMemory:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlbench.core.changes import as_words, asked_changes
 from mlbench.core.config import Config, has_process_group, select
-from mlbench.core.errors import DEVICE_IS_FULL, HOST_IS_FULL
+from mlbench.core.errors import DEVICE_IS_FULL, HOST_IS_FULL, THE_LOG
 from mlbench.core.protocol import Failure
 from mlbench.launch.ranks import is_echo
 
@@ -49,7 +49,7 @@ _NEEDS_NETWORK = (
     "It seems to need the network, which is off so that no run uploads anything. Run it once by "
     "itself to fill its caches, or add workload.network=true."
 )
-_SEE_LOG = "What it printed is in the point's log.txt."
+_SEE_LOG = f"What it printed is in {THE_LOG}."
 _WHAT_A_STEP_IS = (
     "A step is found from the optimizer updates, backward passes, DataLoader batches or module "
     "calls of a process's main thread. To name a line of its loop, add workload.step=train.py:42."

@@ -21,7 +21,7 @@ import psutil
 
 from mlbench.core import protocol
 from mlbench.core.command import Board
-from mlbench.core.errors import UserError
+from mlbench.core.errors import THE_LOG, UserError
 from mlbench.core.interpreter import FORKS, python_command
 from mlbench.core.protocol import Command, Failure, ReplyT, Side
 from mlbench.launch import host
@@ -186,7 +186,7 @@ def timed_out(timeout: float, where: str | None = None) -> Failure:
     """`where` is a sentence on where it stood, if that is known."""
     took = f"a build or a step took over {timeout:g} s."
     if_slow = f"If it is only slow, try measure.timeout={timeout * 4:g}."
-    if_endless = "If it never ends, read the point's log.txt."
+    if_endless = f"If it never ends, read {THE_LOG}."
     return Failure(
         "timeout", " ".join([took, where, if_slow] if where else [took, if_slow, if_endless])
     )

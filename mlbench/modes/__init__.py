@@ -1,7 +1,7 @@
 """The questions that mlbench answers. Each module here is a word of the command line.
 
-A module has `USAGE`, its arguments and its line in --help. One that takes a sweep's keys has
-`MODE`, a subclass of `Mode`. Any other has `add_arguments(parser)` and `main(options, progress)`.
+One that takes a sweep's keys has `MODE`, a subclass of `Mode`. Any other has
+`add_arguments(parser)` and `main(options, progress)`.
 """
 
 import importlib

@@ -8,7 +8,6 @@ from typing import Any
 from mlbench.run.progress import Progress
 
 _DTYPES = ("fp16", "bf16")
-USAGE = ("SRC DST --dtype D", "copy a SmolVLA checkpoint in 16 bits")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

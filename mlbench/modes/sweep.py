@@ -2,8 +2,6 @@
 
 from mlbench.run.session import Mode, Session
 
-USAGE = None  # it is the command with no word
-
 
 class Sweep(Mode):
     name, is_default = "sweep", True

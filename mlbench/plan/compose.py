@@ -143,13 +143,11 @@ class Composer:
         removed = prefix == "~" or value is None
         if removed and key in _OPTIONAL_GROUPS:
             return f"~{key}"
-        if removed or (file := self.tree.file(f"{group}/{value}")) is None:
+        if removed or self.tree.file(f"{group}/{value}") is None:
             raise mistakes.unknown_option(group, str(value), self.tree.options(group))
-        if key in OUR_GROUPS:
-            mistakes.refuse_misplaced_file(group, value, file)
-            # Ours are in the defaults list already, so +experiment=x means experiment=x.
-            if not self.tree.has_own_primary or self._extends_ours():
-                prefix = ""
+        # Ours are in the defaults list already, so +experiment=x means experiment=x.
+        if key in OUR_GROUPS and (not self.tree.has_own_primary or self._extends_ours()):
+            prefix = ""
         name = PRECISION_ALIASES.get(value, value) if key == "precision" else value
         return f"{prefix}{key}={quoted(str(name))}"
 

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 import hydra
 import yaml
@@ -20,7 +21,7 @@ from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -36,6 +37,8 @@ _PACKAGE = Path(__file__).parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 VERSION_BASE = "1.3"
 _APP = "mlbench"
+# Keys that only make sense at the top of the config, by the group whose file holds them.
+_TOP_LEVEL_KEYS = {"workload": {"workload", "rules"}, "sweep": {"sweep", "hydra"}}
 
 
 class _MoreFolders(SearchPathPlugin):
@@ -90,7 +93,7 @@ class ConfigTree:
         """One file, such as experiment/bptt, before any composing."""
         sources = [source for source in self._sources if source.is_config(config_path)]
         if sources and config_path not in self._files:
-            with _explaining_errors():
+            with _explaining_errors(), _at_top_level_by_keys():
                 self._files[config_path] = sources[0].load_config(config_path)
         return self._files.get(config_path)
 
@@ -140,7 +143,8 @@ class ConfigTree:
         GlobalHydra.instance().clear()
         _MoreFolders.paths = self._paths
         try:
-            yield
+            with _at_top_level_by_keys():
+                yield
         finally:
             _MoreFolders.paths = []
             GlobalHydra.instance().hydra, JobRuntime().conf = their_hydra, their_job
@@ -152,6 +156,28 @@ class ConfigTree:
         with self.in_use(), _explaining_errors():
             hydra.initialize_config_dir(str(self.folder), _APP, VERSION_BASE)
             yield
+
+
+@contextlib.contextmanager
+def _at_top_level_by_keys() -> Iterator[None]:
+    """Hydra sees `# @package _global_` only on a file's first line. The keys show it as well."""
+
+    def placing(load: Any) -> Any:
+        def load_config(source: ConfigSource, config_path: str) -> ConfigResult:
+            file, group = load(source, config_path), config_path.partition("/")[0]
+            is_top = group == "experiment" or not _TOP_LEVEL_KEYS.get(group, set()).isdisjoint(
+                file.config
+            )
+            if is_top and file.header["package"] is None:
+                file.header["package"] = "_global_"
+            return file
+
+        return load_config
+
+    with contextlib.ExitStack() as stack:
+        for kind in ConfigSource.__subclasses__():
+            stack.enter_context(patch.object(kind, "load_config", placing(kind.load_config)))
+        yield
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from mlbench.core.command import names_in
 from mlbench.core.config import PRECISION_ALIASES, flatten, show
 from mlbench.core.errors import UserError
 from mlbench.plan.config_tree import ConfigTree
@@ -114,7 +115,7 @@ def _parse_one(text: str, loader: ConfigLoader | None = None) -> types.Override:
         if not equals:
             raise UserError(
                 f"{text!r} is neither a command nor an override. Write key=value, with no space "
-                "around = or after a comma. See --help."
+                "around = or after a comma. To measure a command of your own, put -- before it."
             ) from error
         example = shlex.quote(f'{key}="{typed}"')
         raise UserError(
@@ -195,6 +196,24 @@ def sweeper_params(whole: DictConfig, overrides: Iterable[str], tree: ConfigTree
         adds = text.startswith("+") and key.startswith(("sweep.", "env.vars."))
         params[key] = f"{'+' * (adds or params.get(key, '').startswith('+'))}{key}={listed}"
     return list(params.values())
+
+
+def with_implied(axes: Sequence[Axis], tree: ConfigTree) -> list[Axis]:
+    """What goes without saying: +sweep. for a name in a command's braces, and workload=custom."""
+    first = {axis[0].key: axis[0].value for axis in axes}
+    command = first.get("workload.command")
+    names = names_in(command) if isinstance(command, list) else []
+
+    def in_full(one: Override) -> Override:
+        if one.prefix == "~":
+            return one
+        if (name := one.key.removeprefix("sweep.")) in names and f"sweep.{one.key}" not in first:
+            return one._replace(key=f"sweep.{name}", prefix="+")
+        return one._replace(prefix="+") if command and one.key.startswith("config.") else one
+
+    is_chosen = tree.has_own_primary or first.keys() & {"workload", "experiment", "sweep"}
+    custom = [parse("workload=custom")] if "workload._target_" in first and not is_chosen else []
+    return [*custom, *(list(map(in_full, axis)) for axis in axes)]
 
 
 def by_key(axes: Iterable[Axis]) -> dict[str, Axis]:

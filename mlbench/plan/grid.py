@@ -8,7 +8,15 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from mlbench.core.config import GROUPS, PRECISION_ALIASES, Config, flatten, select, show
+from mlbench.core.config import (
+    GROUPS,
+    PRECISION_ALIASES,
+    Config,
+    flatten,
+    has_own_setup,
+    select,
+    show,
+)
 from mlbench.core.errors import UserError
 from mlbench.plan import grammar, mistakes
 from mlbench.plan.compose import Choices, Composer, is_referred_to, last_of_each_key
@@ -41,8 +49,7 @@ class Grid:
         self._refuse_clashing_files(groups_only, axes)
         self.launcher: str = groups_only.hydra.runtime.choices["hydra/launcher"]
         multirun = request.multirun or getattr(groups_only.hydra.mode, "name", None) == "MULTIRUN"
-        if not multirun:
-            _refuse_sweep(axes, self.launcher)
+        multirun = multirun or len(self.cells) > 1
         self.baseline = baseline_values(groups_only, axes)
         # What a default size must leave alone.
         self.pinned = set(axes) | self.composer.keys_set_by_files(self.cells[0])
@@ -54,6 +61,8 @@ class Grid:
         for cell in self._samples():
             self.compose(cell)
         self.compose(self.cells[0], self.baseline_overrides(self.configs[0]))
+        for config in filter(has_own_setup, self.configs):
+            mistakes.refuse_settings_out_of_reach(config, self.pinned)
         self.output = request.output or self._output(multirun)
         self.warnings = grammar.without_effect(self.whole) + [
             f"hydra.searchpath names {path}, which does not exist."
@@ -134,7 +143,7 @@ class Grid:
     def _axes(self) -> dict[str, Axis]:
         texts = self.request.overrides
         typed = [grammar.parse_axis(text, self.tree) for text in texts if grammar.is_axis(text)]
-        axes = grammar.by_key([*typed, *self.request.axes])
+        axes = grammar.by_key([*grammar.with_implied(typed, self.tree), *self.request.axes])
         if len(axes.get("experiment", [])) > 1:
             raise UserError("Each experiment has a grid of its own. Run them one after another.")
         first = [axis[0] for axis in axes.values()]
@@ -148,8 +157,6 @@ class Grid:
         choices = whole.hydra.runtime.choices
         plugins = [f"{key}={choices[key]}" for key in ("hydra/launcher", "hydra/sweeper")]
         grammar.refuse_other_plugins(plugins, self.tree)
-        if choices.get("experiment") and "experiment" in whole:
-            raise mistakes.missing_package_line("The experiment, or a file that it extends,")
         if "sweep" in axes and "workload" in axes:
             meant = self.tree.picks_in(f"sweep/{choices['sweep']}").get("workload")
             if wrong := [o.value for o in axes["workload"] if meant not in (None, o.value)]:
@@ -206,17 +213,6 @@ def _axis_text(axis: Axis) -> str:
     return f"{axis[0].prefix}{axis[0].key}={','.join(show(one.value) for one in axis)}"
 
 
-def _refuse_sweep(axes: dict[str, Axis], launcher: str) -> None:
-    for key, axis in axes.items():
-        if len(axis) > 1:
-            raise UserError(
-                f"{key} has {len(axis)} values, which makes a sweep. Add -m (--multirun). "
-                "For one value that holds commas, put it in quotes or in [brackets]."
-            )
-    if launcher != "basic":
-        raise UserError(f"hydra/launcher={launcher} launches only a sweep. Add -m (--multirun).")
-
-
 def baseline_values(whole: DictConfig, axes: Mapping[str, Axis]) -> dict[str, Any]:
     """Column to value: the experiment's, and over it the command line's."""
     node = whole.get("baseline")
@@ -249,7 +245,7 @@ def key_of_column(column: str, config: Config, swept: Sequence[str]) -> str:
     if column == "parallel" and column not in swept:  # a workload may have a key of that name
         own = [key for key in keys if key.endswith(".parallel")]
         keys = [key for key in keys if key != column or not own]
-    for key in (column, f"sweep.{column}"):
+    for key in sorted((column, f"sweep.{column}"), key=lambda one: one not in swept):
         if key in keys:
             return key
     matches = [key for key in keys if key.endswith(f".{column}")]

@@ -6,13 +6,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from hydra.plugins.config_source import ConfigResult
-
 from mlbench.core.config import (
     GROUPS,
     INJECTED,
     PARALLEL,
     PRECISION_ALIASES,
+    Config,
     arguments,
     flatten,
     has_own_setup,
@@ -22,8 +21,7 @@ from mlbench.core.errors import UserError
 from mlbench.core.point import Point
 from mlbench.core.protocol import ClassInfo
 
-# Keys that only make sense at the top of the config, by the group whose file holds them.
-_TOP_LEVEL_KEYS = {"workload": {"workload", "rules"}, "sweep": {"sweep", "hydra"}}
+_OF_MODES = ("tune.", "bisect.", "gate.")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
@@ -48,7 +46,23 @@ def unknown_option(group: str, value: str, options: list[str]) -> UserError:
 def unknown_key(config: Mapping[str, Any], key: str, choices: Mapping[str, Any]) -> UserError:
     keys = _public_keys(config)
     group = key.partition(".")[0]
-    hint = did_you_mean(key, [*keys, *GROUPS, "experiment"])
+    name = key.removeprefix("sweep.")
+    # Another mode's keys and a script's changes are meant only by one who names their section.
+    own = [
+        k for k in keys if not k.startswith((*_OF_MODES, "apply.")) or k.partition(".")[0] == group
+    ]
+    hint = did_you_mean(key, [*own, *GROUPS, "experiment"])
+    if "." not in name and (group == "sweep" or not hint):
+        if choices["workload"] == "script":
+            applied = f" To have mlbench set it, write apply.{name}=…" * (f"apply.{name}" in keys)
+            return UserError(
+                f"The command has no {{{name}}}, so {key} would have no effect. Write {{{name}}} "
+                f"where its value goes.{applied}"
+            )
+        if choices["workload"] == "custom":
+            return UserError(
+                f"{key} is a new key. For your class's argument, write +sweep.{name}=…"
+            )
     owner = {"sweep": f"workload={choices['workload']}"}.get(group)
     owner = owner or (f"{group}={choices[group]}" if choices.get(group) else "The config")
     message = f"{owner} has no key {key}.{hint}"
@@ -68,6 +82,7 @@ def unknown_key(config: Mapping[str, Any], key: str, choices: Mapping[str, Any])
 def refuse_misleading_label(config: Mapping[str, Any], key: str) -> None:
     """A free label changes nothing, so it must not look like a setting."""
     known = [*_public_keys(config), *GROUPS, "experiment"]
+    known = [k for k in known if "." in key or not k.startswith(_OF_MODES)]
     if "." in key:
         sections = did_you_mean(key.partition(".")[0], config)
         hint = did_you_mean(key, known) or sections if sections else ""
@@ -81,22 +96,6 @@ def refuse_misleading_label(config: Mapping[str, Any], key: str) -> None:
         )
 
 
-def refuse_misplaced_file(group: str, option: str, file: ConfigResult) -> None:
-    """Hydra reads the package line only at the very top, and else nests the file in its group."""
-    if file.header["package"] is not None:
-        return
-    keys: Any = file.config
-    if group == "experiment" or _TOP_LEVEL_KEYS.get(group, set()) & set(keys):
-        raise missing_package_line(f"{group}/{option}.yaml")
-
-
-def missing_package_line(file: str) -> UserError:
-    return UserError(
-        f"{file} would do nothing, since its first line is not `# @package _global_`. Put that "
-        "line first, with no comment, `---` or byte-order mark before it."
-    )
-
-
 def _public_keys(config: Mapping[str, Any]) -> list[str]:
     return [key for key, _ in flatten(config) if not key.startswith("rules.") and "._" not in key]
 
@@ -107,9 +106,7 @@ def fitted_to_class(point: Point, described: ClassInfo, pinned: Collection[str])
     `pinned` are the keys that the user set.
     """
     _refuse_wrong_arguments(point, described)
-    if has_own_setup(point.config):
-        _refuse_settings_out_of_reach(point, pinned)
-    else:
+    if not has_own_setup(point.config):
         _refuse_unused_injections(point, described, pinned)
     config, choices = copy.deepcopy(point.config), dict(point.choices)
     if has_own_setup(config) and choices["precision"] == "stored":
@@ -154,16 +151,16 @@ def _refuse_wrong_arguments(point: Point, described: ClassInfo) -> None:
             raise UserError(f"{point.target} needs the argument {key!r}. Choose one with {key}=…")
 
 
-def _refuse_settings_out_of_reach(point: Point, pinned: Collection[str]) -> None:
+def refuse_settings_out_of_reach(config: Config, pinned: Collection[str]) -> None:
     groups = {key.partition(".")[0] for key in pinned}
     is_set = {name: name in groups for name in ("model", "optimizer")}
-    is_set["parallel"] = point.config.get("parallel") in PARALLEL[1:]
+    is_set["parallel"] = config.get("parallel") in PARALLEL[1:]
     for name, was_set in is_set.items():
         if was_set:
             raise UserError(
                 f"The setting {name} cannot reach a script, which chooses its own. Remove it. If "
-                f"the script has an argument for it, sweep that: +sweep.choice=a,b -m -- "
-                f"train.py --{name} {{choice}}"
+                f"the script has an argument for it, sweep that: {name}=a,b -- "
+                f"train.py --{name} {{{name}}}"
             )
 
 

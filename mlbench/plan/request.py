@@ -43,6 +43,7 @@ class Request:
     files: ConfigFiles = field(default_factory=ConfigFiles)
     output: Path | None = None  # in place of hydra.sweep.dir
     classes: dict[str, Code] = field(default_factory=dict)  # by workload._target_
+    typed: list[str] | None = None  # the whole command line, as the user wrote it
 
     @property
     def argv(self) -> list[str] | None:

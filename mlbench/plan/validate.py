@@ -1,5 +1,6 @@
 """Refusing the values that a config alone shows to be wrong."""
 
+import contextlib
 import sys
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -152,12 +153,11 @@ def _validate_arguments(config: Any) -> None:
     if not isinstance(config["workload"].get("_target_"), str):
         raise UserError("The workload names no class. Give workload._target_=my_module.Train.")
     for section in ("sweep", "workload"):
-        if taken := [key for key in config[section] if key in INJECTED]:
-            fix = f"Use {taken[0]}=… for that setting, or give your argument another name."
-            if has_own_setup(config):
-                fix = f"Name it otherwise, as in +sweep.my_{taken[0]}=… and {{my_{taken[0]}}}."
+        taken = [key for key in config[section] if key in INJECTED]
+        if taken and not has_own_setup(config):
             raise UserError(
-                f"{section}.{taken[0]} has the name of a setting that mlbench passes itself. {fix}"
+                f"{section}.{taken[0]} has the name of a setting that mlbench passes itself. Use "
+                f"{taken[0]}=… for that setting, or give your argument another name."
             )
         for key, rule in config["rules"]["allowed"].items():
             if key in config[section]:
@@ -215,13 +215,16 @@ def _from_rule(rule: dict[str, Any]) -> Allowed:
 
 
 def _convert(node: dict[str, Any], key: str, allowed: Allowed, prefix: str = "") -> None:
-    value = node.get(key, "missing")
+    given = value = node.get(key, "missing")
+    if isinstance(given, str) and allowed.type not in (str, str | None):
+        with contextlib.suppress(ValueError):  # a number in quotes
+            value = float(given)
     is_whole = isinstance(value, float) and value.is_integer()
     try:
         converted = msgspec.convert(int(value) if is_whole else value, allowed.type)
     except msgspec.ValidationError:
-        raise UserError(
-            f"{prefix}{key} is {show(value) or 'empty'}. Give {allowed.words}."
-        ) from None
-    if type(converted) is int:
+        is_quoted = isinstance(given, str) and given.lower() in ("true", "false", "null")
+        said = f'the text "{given}", because of its quotes' if is_quoted else show(given) or "empty"
+        raise UserError(f"{prefix}{key} is {said}. Give {allowed.words}.") from None
+    if type(converted) is int or value is not given:
         node[key] = converted

@@ -145,10 +145,9 @@ def _unclear(measured: Sequence[MeasuredResult], names: Titles) -> Iterator[str]
 
 def _single_point(result: Result, names: Titles) -> str:
     values = result.values
-    load = " under other processes' load," if values["under_load"] else ""
     who = f"{names[result]}: a" if len(names) > 1 else "A"
     return (
-        f"{who} step takes {text.number(values['step_ms'])} ms{load} and holds "
+        f"{who} step takes {text.number(values['step_ms'])} ms and holds "
         f"{text.number(values['peak_mib'])} MiB at its peak."
     )
 

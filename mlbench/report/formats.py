@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from mlbench.report import causes
-from mlbench.report.table import Table, Tabulate
+from mlbench.report.table import Table, Tabulate, machines
 from mlbench.report.text import UNPAIRED, by_sweep, printable
 from mlbench.results.folder import REPORT, SUMMARY, write_text
 from mlbench.results.frames import frame
@@ -44,15 +44,29 @@ def json_rows(results: Sequence[Result]) -> str:
     return json.dumps(rows, indent=1, allow_nan=False) + "\n"
 
 
-def markdown(results: Sequence[Result], table_of: Tabulate) -> str:
-    sweeps = by_sweep(results)
-    if len(sweeps) == 1:
-        return _markdown_table(table_of(results)) + _markdown_causes(results)
-    parts = [
-        f"### {_escaped(name)}\n\n{_markdown_table(table_of(own))}{_markdown_causes(own)}"
-        for name, own in sweeps.items()
-    ]
-    return "\n".join([f"{UNPAIRED}\n", *parts])
+def markdown(results: Sequence[Result], table_of: Tabulate, findings: Sequence[str] = ()) -> str:
+    """A gate's `findings` come first, with the gravest, which is the verdict, in bold."""
+    sweeps, parts = by_sweep(results), []
+    if findings:
+        verdict, _, why = findings[-1].partition(": ")
+        parts.append(f"**{verdict.capitalize()}:** {_escaped(why)}\n")
+        parts += ["".join(f"- {_escaped(line)}\n" for line in reversed(findings[:-1]))]
+    if len(sweeps) > 1:
+        parts.append(f"{UNPAIRED}\n")
+    for name, own in sweeps.items():
+        if len(sweeps) > 1:
+            parts.append(f"### {_escaped(name)}\n")
+        content = table_of(own)
+        parts.append(_markdown_table(content) + _markdown_causes(own))
+        if not findings:
+            parts += [f"{_escaped(sentence)}\n" for sentence in content.answer]
+        if content.to_paste:
+            parts.append("".join(f"    {printable(line)}\n" for line in content.to_paste))
+        command = own[-1].record.sweep.command
+        by = f" by {_code(command)}" if command else ""
+        machine = "; ".join(machines(own)) or own[-1].record.environment.machine
+        parts.append(f"Run{by} on {_escaped(machine)}.\n")
+    return "\n".join(filter(None, parts))
 
 
 def _markdown_table(content: Table) -> str:
@@ -63,7 +77,7 @@ def _markdown_table(content: Table) -> str:
         _row("--:" if column.numeric else ":--" for column in columns),
         *(_row(map(_escaped, row)) for row in zip(*(c.cells for c in columns), strict=True)),
     ]
-    notes = [*content.legend, *content.failures, *(f"warning: {w}" for w in content.warnings)]
+    notes = [*content.whole_legend, *content.failures, *(f"warning: {w}" for w in content.warnings)]
     if notes:
         lines += ["", *(f"- {_escaped(note)}" for note in notes)]
     return "\n".join(lines) + "\n"

@@ -1,11 +1,12 @@
 """One sweep's table as text, for any medium: constants in the heading, and the rest in columns."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from mlbench.core.config import select, show
+from mlbench.core.config import has_own_setup, select, show
 from mlbench.core.point import varying
 from mlbench.report import ranks, text
 from mlbench.report.answer import answer
@@ -29,6 +30,13 @@ from mlbench.results.steps import phase_times
 LOAD_MARK = "*"
 _NAMED = 4  # points that a note lists
 _KINDS_LISTED_BY_TEXT = ("workload", "slow_half")  # each of their texts is a warning of its own
+_TELLING_MOVE = 0.03
+_MEANINGS = {
+    "drift_rel": "drift rel: how far its output has moved, as a share of that output's size",
+    "drift_max": "drift max: the most that one number of its output has moved",
+    "drift_own": "drift own: the drift rel between two runs with no change",
+    "compile_s": "compile s: once, from an empty cache. It is not part of the step",
+}
 _FIRST = ("python", "torch", "cuda")
 
 Versions = dict[str, str]  # by package
@@ -39,6 +47,7 @@ class Rank(IntEnum):
 
     MAIN = auto()
     LOSS = auto()  # what a point gives up for its speed
+    MOVED = auto()  # a part of the step that differs between the rows
     CHOSEN = auto()  # by the workload
     SECOND_VERDICT = auto()  # of the ratio just before it
     CONTEXT = auto()
@@ -53,6 +62,8 @@ class Column:
     rank: Rank = Rank.MAIN
     constant: str | None = None  # what can stand for all its cells; empty if they mean nothing
     full_name: str | None = None  # for a note, if the header is clear only beside its neighbours
+    meaning: str | None = None  # for the legend
+    moves: float = 0  # how much of a step the difference between its rows is
 
 
 @dataclass
@@ -67,6 +78,12 @@ class Table:
     answer: list[str]
     to_paste: Sequence[str] = ()  # lines after the answer, which must not be wrapped
 
+    @property
+    def whole_legend(self) -> list[str]:
+        """For where every column is shown."""
+        meanings = [column.meaning for run in self.columns for column in run]
+        return [*self.legend, *filter(None, meanings)]
+
 
 Tabulate = Callable[[Sequence[Result]], Table]  # for the results of one sweep
 
@@ -78,8 +95,6 @@ def table(results: Sequence[Result]) -> Table:
     against, note = _baselines(results)
     legend = [note] if note else []
     legend += ranks.legend(results)
-    if any(result.values.get("under_load") for result in results):
-        legend.append(f"{LOAD_MARK} taken under other processes' load: times and rates read slow")
     return Table(
         question=questions.pop() if len(questions) == 1 else None,
         heading=list(heading(results, keys)),
@@ -105,18 +120,13 @@ def heading(results: Sequence[Result], varied: Sequence[str]) -> Iterator[str]:
     constant = {k: v for k, v in results[0].labels.items() if k not in varied}
     optional = ("model", "optimizer", "compile", "precision")
     hidden = {key for key in optional if not constant.get(key)}
+    config = results[0].record.config
+    if has_own_setup(config) and "command" not in varied:
+        hidden |= {"workload", "command"}
+        yield shlex.join(map(show, config["workload"]["command"]))
     yield "  ".join(f"{key}={show(value)}" for key, value in constant.items() if key not in hidden)
-    machines, versions = [], differing_versions(results)
-    torches = {r.record.environment.versions.get("torch") for r in only_measured(results)}
-    for result in results:
-        environment = result.record.environment
-        if threads := environment.threads:
-            device = environment.gpu or environment.cpu
-            is_named_below = versions and len(torches) > 1
-            torch = "" if is_named_below else f", torch {environment.versions.get('torch')}"
-            machines.append(f"{device}, {text.count(threads, 'thread')}{torch}")
-    yield from dict.fromkeys(machines)
-    yield from versions
+    yield from machines(results)
+    yield from differing_versions(results)
     yield from ranks.heading(results)
     if counts := _constant_counts(results):
         yield "  ".join(f"{name}={count:,}" for name, count in counts.items())
@@ -128,6 +138,19 @@ def heading(results: Sequence[Result], varied: Sequence[str]) -> Iterator[str]:
     for note, whose in notes.items():
         if note not in shared:
             yield f"{_who(whose, names)}: {note}"
+
+
+def machines(results: Sequence[Result]) -> list[str]:
+    found, versions = [], differing_versions(results)
+    torches = {r.record.environment.versions.get("torch") for r in only_measured(results)}
+    for result in results:
+        environment = result.record.environment
+        if threads := environment.threads:
+            device = environment.gpu or environment.cpu
+            is_named_below = versions and len(torches) > 1
+            torch = "" if is_named_below else f", torch {environment.versions.get('torch')}"
+            found.append(f"{device}, {text.count(threads, 'thread')}{torch}")
+    return list(dict.fromkeys(found))
 
 
 def _constant_counts(results: Sequence[Result]) -> dict[str, int]:
@@ -218,10 +241,10 @@ def _other_columns(results: Sequence[Result]) -> Iterator[Column]:
     measured = only_measured(results)
     # Where nothing drifts, columns of zeros would suggest that nothing is lost.
     drifts = any(map(_drifts, measured))
-    chosen, drift, phases, rates, facts = [], [], [], [], []
+    chosen, drift, phases, rates, facts = list[str](), [], [], [], []
     for result in measured:
         record = result.record
-        chosen += record.config["rules"]["columns"]
+        chosen += [name for name in record.config["rules"]["columns"] if name not in chosen]
         if drifts:
             drift += shown_drift(result)
         phases += [phase_column(name) for name in phase_times(record.timing)]
@@ -232,12 +255,19 @@ def _other_columns(results: Sequence[Result]) -> Iterator[Column]:
     if unit := throughput_unit(results):
         elsewhere.add(rate_column(unit))
     whole = ["step_min_ms", "step_p95_ms", "step_max_ms", "epoch_s", "compile_s"]
-    for name in dict.fromkeys([*chosen, *drift, *phases, *rates, *whole, *facts]):
+    # A phase that the workload does not list follows those that it does.
+    last = max((at for at, name in enumerate(chosen, 1) if name in phases), default=0)
+    ordered = [*chosen[:last], *phases, *chosen[last:]] if last else [*chosen, *drift, *phases]
+    for name in dict.fromkeys([*ordered, *drift, *rates, *whole, *facts]):
         if name not in elsewhere and any(r.values.get(name) is not None for r in measured):
             if any(name in main_stream_columns(result.record) for result in measured):
                 rank = Rank.MAIN
-            elif any(name in ideals(result) for result in measured):
+            elif name == "drift_max" and "drift_rel" in drift:
+                rank = Rank.DETAIL
+            elif name == "compile_s" or any(name in ideals(result) for result in measured):
                 rank = Rank.LOSS
+            elif name in phases and _moves(measured, name) > _TELLING_MOVE:
+                rank = Rank.MOVED
             elif name == "epoch_s":
                 rank = Rank.CHOSEN
             elif name in chosen:
@@ -245,7 +275,15 @@ def _other_columns(results: Sequence[Result]) -> Iterator[Column]:
                 rank = Rank.CONTEXT if is_text else Rank.CHOSEN
             else:
                 rank = Rank.DETAIL if name in rates else Rank.CONTEXT
-            yield _side_column(results, name, rank)
+            column = _side_column(results, name, rank)
+            column.meaning = _MEANINGS.get(name)
+            column.moves = _moves(measured, name) if rank == Rank.MOVED else 0
+            yield column
+
+
+def _moves(measured: Sequence[MeasuredResult], phase: str) -> float:
+    times = [result.values.get(phase) or 0 for result in measured]
+    return (max(times) - min(times)) / (min(r.values["step_ms"] for r in measured) or 1)
 
 
 def _side_column(results: Sequence[Result], name: str, rank: Rank) -> Column:
@@ -344,6 +382,8 @@ def _warnings(results: Sequence[Result]) -> list[str]:
         for warning in result.record.warnings:
             kind = warning.text if warning.kind in _KINDS_LISTED_BY_TEXT else warning.kind
             kinds[kind].append((result, warning.text))
+    if "load" in kinds:  # which explains the mark
+        kinds["load"] = [(result, f"({LOAD_MARK}) {said}") for result, said in kinds["load"]]
     lines = []
     for (first, said), *rest in kinds.values():
         if all(other == said for _, other in rest):

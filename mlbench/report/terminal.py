@@ -2,6 +2,7 @@
 
 import io
 import os.path
+import shlex
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,6 +15,7 @@ from rich.text import Text
 from mlbench.report import causes, text
 from mlbench.report.table import Column, Rank, Table, Tabulate
 from mlbench.report.text import WIDTH, by_sweep, printable, titles
+from mlbench.results.folder import shown_path
 from mlbench.results.rows import Result, only_measured
 
 _GAP = 2
@@ -66,16 +68,19 @@ def _print(console: Console, results: Sequence[Result], content: Table, every_co
         say(line)
     labels, keys = _narrow_labels(content.labels)
     if every_column:
-        blocks = _blocks(labels, content.columns)
+        blocks, legend = _blocks(labels, content.columns), content.whole_legend
     else:
-        shown, notes = one_block(content.columns, WIDTH + _GAP - sum(map(_width, labels)), _width)
+        room = WIDTH + _GAP - sum(map(_width, labels))
+        folder = shlex.quote(shown_path(results[0].path.parent.parent))
+        shown, notes = one_block(content.columns, room, _width, folder)
         blocks = [labels + shown]
         keys += notes
+        legend = [*content.legend, *(column.meaning for column in shown if column.meaning)]
     for block in blocks:
         console.print()
         console.print(_rich_table(block))
     console.print()
-    for line in [*keys, *content.legend]:
+    for line in [*keys, *legend]:
         say(line, "dim")
     for line in content.failures:
         say(line)
@@ -83,7 +88,7 @@ def _print(console: Console, results: Sequence[Result], content: Table, every_co
         say(f"warning: {line}", "yellow")
     for line in _profiles(results):
         say(line)
-    if keys or content.legend or content.failures or content.warnings:
+    if keys or legend or content.failures or content.warnings:
         console.print()
     for line in content.answer:
         say(line, "bold", indent="")
@@ -191,24 +196,28 @@ def _profiles(results: Sequence[Result]) -> Iterator[str]:
 
 
 def one_block(
-    runs: Runs, room: int, width: Callable[[Column], int]
+    runs: Runs, room: int, width: Callable[[Column], int], folder: str
 ) -> tuple[list[Column], list[str]]:
     """The columns that say something and fit, in their order, and notes on the others."""
     telling = [run for run in runs if run[0].constant is None]
     kept: set[int] = set()
-    for index, run in sorted(enumerate(telling), key=lambda item: item[1][0].rank):
+    for index, run in sorted(
+        enumerate(telling), key=lambda item: (item[1][0].rank, -item[1][0].moves)
+    ):
         is_stranded = run[0].rank == Rank.SECOND_VERDICT and index - 1 not in kept
         if (needed := sum(map(width, run))) <= room and not is_stranded:
             kept.add(index)
             room -= needed
     shown = [column for index in sorted(kept) for column in telling[index]]
     left_out = [run[0] for index, run in enumerate(telling) if index not in kept]
-    return shown, list(_notes([run[0] for run in runs if run[0].constant is not None], left_out))
+    return shown, list(
+        _notes([run[0] for run in runs if run[0].constant is not None], left_out, folder)
+    )
 
 
-def _notes(constant: Sequence[Column], left_out: Sequence[Column]) -> Iterator[str]:
+def _notes(constant: Sequence[Column], left_out: Sequence[Column], folder: str) -> Iterator[str]:
     if said := [f"{column.header} {column.constant}" for column in constant if column.constant]:
         yield f"The same in every measured row: {'; '.join(said)}"
     if names := [c.full_name or c.header for c in left_out if c.rank != Rank.SECOND_VERDICT]:
         yield f"No room for {', '.join(names)}."
-        yield "To see every column: python -m mlbench report DIR --format text"
+        yield f"To see every column: python -m mlbench report {folder} --format text"

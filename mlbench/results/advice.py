@@ -18,7 +18,7 @@ PHASE_GAP = 0.1
 SHORTEST_GAP_MS = 0.02  # the marks' own cost
 GROWTH_BYTES = 16 * 2**10  # a list of losses grows by less
 SWAP_BYTES = 64 * MIB  # other programs move a little in and out all the time
-_HALVES = {"bfloat16": "bf16", "float16": "fp16"}
+_HALVES = {"bfloat16": "bf16", "float16": "fp16", "bf16": "bf16", "fp16": "fp16"}
 _FREED_BY_GLOO = (
     " On a CPU, a tensor that gloo's own thread frees after a collective also reads as growth."
 )
@@ -234,6 +234,7 @@ def _machine(record: MeasuredRecord, row: Row) -> Iterator[Advice]:
             f"so they are throttled. Try device.threads={max(1, math.floor(quota))}.",
         )
     stored = [] if config["precision"]["weights"] else row.get("parameter_dtypes", [])
+    stored = [*stored, record.ran_with.get("precision", "")]
     if text := slow_half(config, environment, stored):
         yield Advice("slow_half", text)
     if row.get("utilization_pct", 0) > 100:

@@ -18,7 +18,14 @@ from omegaconf import OmegaConf
 from mlbench import __version__
 from mlbench.core.errors import UserError
 from mlbench.core.point import Point
-from mlbench.results.reading import MANIFEST, RECORD, NewerFormat, read_manifest, read_record
+from mlbench.results.reading import (
+    MANIFEST,
+    RECORD,
+    NewerFormat,
+    is_sweep_folder,
+    read_manifest,
+    read_record,
+)
 from mlbench.results.schema import FORMAT_VERSION, Manifest, Record, SweepInfo
 
 LOG = "log.txt"
@@ -131,6 +138,20 @@ def open_folder(
         yield folder
     finally:
         lock.release()
+
+
+def shown_path(path: Path) -> str:
+    """From the working folder, if it lies inside."""
+    whole = path.absolute()
+    return str(whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole)
+
+
+def latest_folder() -> Path:
+    """The last one that was written, under outputs/ or directly in the working folder."""
+    manifests = [*Path("outputs").glob(f"*/{MANIFEST}"), *Path().glob(f"*/{MANIFEST}")]
+    if not (ours := [path for path in manifests if is_sweep_folder(path.parent)]):
+        raise UserError("There is no sweep here or under outputs/. Name its folder.")
+    return max(ours, key=lambda path: path.stat().st_mtime_ns).parent
 
 
 def _new_folder() -> Path:

@@ -10,7 +10,7 @@ from mlbench.results.schema import PredictedRecord
 _NO_LIMIT = "there is no limit to hold it against. Give one, as in device.card=L4"
 _GROWING = "its memory was still growing when the run was stopped, so the true peak is higher"
 _UNBOUNDED = {"fits": None, "fits_reason": _GROWING}
-# How far a prediction may lie below the truth. The worst in docs/estimate-accuracy.md is 1.2%, but
+# How far a prediction may lie below the truth. The worst in docs/estimate.md is 1.2%, but
 # those are all decoders.
 WORST_SHORTFALL = 0.05
 POOL_SHARE = 0.1  # an allowance for the gaps between an allocator's blocks. It is not measured

@@ -119,7 +119,7 @@ def _read_records(files: Iterable[Path]) -> tuple[dict[Path, Record], list[str]]
 
 
 def _results(records: dict[Path, Record], errors: list[str]) -> tuple[list[Result], list[str]]:
-    results = _with_manifests([_result(path, record) for path, record in records.items()])
+    results = _with_manifests([result_of(path, record) for path, record in records.items()])
     results.sort(key=lambda r: (r.values["started"], r.record.sweep.id, r.record.index))
     problems = [f"{error} It is left out." for error in errors]
     problems += [
@@ -147,7 +147,7 @@ def _with_manifests(results: Sequence[Result]) -> list[Result]:
     return marked
 
 
-def _result(path: Path, record: Record) -> Result:
+def result_of(path: Path, record: Record) -> Result:
     row = bare_row(record)
     try:
         if isinstance(record, MeasuredRecord):

@@ -1,6 +1,6 @@
 """The shape of `result.json` and `sweep.json`.
 
-Every release must open what an earlier one wrote. See docs/results.md before changing a field.
+Every release must open what an earlier one wrote. See docs/contributing.md before changing a field.
 """
 
 from datetime import datetime

@@ -40,7 +40,6 @@ class Preflight:
         self._workers: dict[_Place, Worker] = {}
         self._commits: dict[tuple[str, str], str] = {}  # by hub name and revision
         self._chosen_devices: dict[str, tuple[str, int] | None] = {}
-        launcher.begin_sweep()
 
     def __enter__(self) -> Self:
         return self

@@ -1,13 +1,14 @@
 """Measuring planned points into a folder, so that whatever happens each has a record."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
 from mlbench.core.changes import as_words, asked_changes
 from mlbench.core.config import select
+from mlbench.core.errors import THE_LOG
 from mlbench.core.point import Point
 from mlbench.core.protocol import Failure
 from mlbench.engine.capacity import Capacity
@@ -17,7 +18,7 @@ from mlbench.engine.starting import SourceWatch, Starter
 from mlbench.launch.host import describe_environment
 from mlbench.launch.launcher import Launcher
 from mlbench.results import advice, causes, comparison, schema, work
-from mlbench.results.folder import Folder
+from mlbench.results.folder import LOG, Folder, shown_path
 from mlbench.results.schema import (
     POWER_CAP,
     Advice,
@@ -33,6 +34,7 @@ from mlbench.run import resume, revisions
 from mlbench.run.machines import Machines
 from mlbench.run.progress import Progress
 
+Doubts = Callable[[Record], bool]  # says of a point that was just timed whether to explain it
 NOT_MEASURED = "the sweep stopped before this point was measured"
 
 
@@ -44,6 +46,7 @@ class Recorder:
     ) -> None:
         machines.survey(points)
         self.folder = folder
+        self.explains_if: Doubts | None = None
         self._machines, self._progress = machines, progress
         self._machine = machines.with_most_cards()
         self._environment = describe_environment(self._machine)
@@ -89,6 +92,7 @@ class Recorder:
             lambda point: self.folder.of(point.id),
             self._save,
             self._progress.update,
+            self._is_explained,
         )
         launcher.while_waiting = self._progress.refresh
         resumed = [] if afresh else points
@@ -100,6 +104,11 @@ class Recorder:
             for measurement in scheduler.unfinished():
                 self._save_interrupted(measurement)
             raise
+
+    def _is_explained(self, measurement: Measurement) -> bool:
+        if measurement.failure or self.explains_if is None:
+            return measurement.point.is_explained
+        return self.explains_if(self._record(measurement))
 
     def _to_add_to(self, point: Point, saved: resume.Saved) -> MeasuredRecord | None:
         """The point's record, if new sets can join its own: the machine must be the same."""
@@ -138,6 +147,8 @@ class Recorder:
     def _record(self, measurement: Measurement) -> Record:
         environment = self.environment(measurement.point, measurement.modules)
         record = make_record(measurement, self.folder.manifest.sweep, environment)
+        if record.reason:
+            record.reason = record.reason.replace(THE_LOG, shown_path(measurement.folder / LOG))
         if record.baseline and measurement.baseline:
             theirs = self.environment(measurement.baseline.point, measurement.baseline.modules)
             record.baseline.versions, record.baseline.packages = theirs.versions, theirs.packages
@@ -209,7 +220,7 @@ def make_record(measurement: Measurement, sweep: SweepInfo, environment: Environ
     except Exception as error:  # a bug in a warning must not cost the timings
         text = f"mlbench could not work out its warnings: {type(error).__name__}: {error}"
         record.warnings.append(Advice("internal", text))
-    if measurement.point.is_explained:
+    if measurement.point.is_explained or measurement.watched:
         record.explanation = _explanation(record, measurement)
     return record
 

@@ -1,17 +1,19 @@
 """The one way from a request to its results: lock the folder, let the mode work, and read it."""
 
 import contextlib
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
-from mlbench.core.config import select
+from mlbench.core.config import has_own_setup, select
 from mlbench.core.errors import UserError
 from mlbench.core.point import Point
 from mlbench.core.protocol import Machine
 from mlbench.launch.launcher import Launcher
+from mlbench.launch.revisions import WORKTREE
 from mlbench.plan.grid import Grid
 from mlbench.plan.points import Planner
 from mlbench.plan.request import Request
@@ -24,7 +26,7 @@ from mlbench.run import cluster, resume
 from mlbench.run.machines import Machines, best_device, using_devices, why_unusable
 from mlbench.run.preflight import Preflight
 from mlbench.run.progress import Progress
-from mlbench.run.recorder import Recorder
+from mlbench.run.recorder import Doubts, Recorder
 
 
 class Mode(ABC):
@@ -34,7 +36,7 @@ class Mode(ABC):
     is_default: ClassVar[bool] = False  # the command line needs no word for it
     help: ClassVar[str | None] = None  # for --help, in place of the general text
     predicts: ClassVar[bool] = False  # it measures nothing, and needs no device
-    takes_lists: ClassVar[bool] = False  # without -m
+    needs_words: ClassVar[bool] = False  # with none, it prints its help
 
     def __init__(self, request: Request) -> None:
         self.grid = self.make_grid(request)
@@ -51,6 +53,10 @@ class Mode(ABC):
         by_id = {result.record.id: result for result in results}
         own = [by_id[point.id] for point in session.points if point.id in by_id]
         return own, _all_answered(session.points, own)
+
+    def verdict(self, outcome: "Outcome") -> tuple[int, list[str]] | None:
+        """The exit code and its findings, for a mode that judges its rows."""
+        return None
 
     @staticmethod
     def table(results: Sequence[Result]) -> table.Table:
@@ -74,6 +80,8 @@ def run(
     if argv is not None and not mode.is_default:
         argv = [mode.name, *argv]
     with open_folder(mode.grid.output, argv, mode.name, mode.predicts) as folder:
+        if typed := mode.grid.request.typed:
+            folder.manifest.sweep.command = shlex.join(["python", "-m", "mlbench", *typed])
         with contextlib.nullcontext(launcher) if launcher else Launcher() as launcher:
             session = Session(mode, folder, launcher, progress)
             try:
@@ -100,6 +108,7 @@ class Session:
         self._predicts = mode.predicts
         self._measures_here = not mode.predicts and self.grid.launcher != cluster.SLURM
         launcher.while_waiting = progress.refresh
+        launcher.begin_sweep()
 
     @contextlib.contextmanager
     def planner(self) -> Iterator[Planner]:
@@ -123,7 +132,7 @@ class Session:
         self.points = list(points)
         return recorder
 
-    def measure_grid(self, explains: bool = False) -> Recorder:
+    def measure_grid(self, explains: bool = False, explains_if: Doubts | None = None) -> Recorder:
         """Plan the whole grid with its baselines, and measure what the folder lacks of it."""
         saved = self.folder.records()
         baselines = [key for key, old in saved.items() if old.status == "ok" and not old.baseline]
@@ -132,6 +141,7 @@ class Session:
         if explains:
             points = [replace(point, is_explained=True) for point in points]
         recorder = self.accept(points)
+        recorder.explains_if = explains_if
         left = [point for point in self.points if not resume.is_finished(point, saved)]
         resume.delete_unplanned(self.folder, saved, self.points)
         for point in left:
@@ -161,11 +171,23 @@ class Session:
         with using_devices(points, self.launcher.scratch, self.progress):
             yield
 
+    def _refuse_wrong_words(self) -> None:
+        """A wrong revision, script or Python is found before the wait for torch."""
+        for config in self.grid.configs:
+            if config["device"]["card"] and not self._predicts:
+                raise UserError("device.card is for `estimate`. To measure, remove it.")
+            revision = select(config, "env.revision")
+            if revision is not None:
+                self.launcher.revisions.commit_of(config)
+            if has_own_setup(config) and revision in (None, WORKTREE):
+                self.launcher.launch_of(config)
+        for config in self.grid.configs:
+            self.launcher.environment_of(config)
+
     def _check_devices(self) -> tuple[str, Machine | None]:
         """What device=auto stands for, and this machine if it is the one that measures."""
         grid, machines = self.grid, self.machines
-        for config in grid.configs:  # a Python that is wrong is refused before any imports torch
-            self.launcher.environment_of(config)
+        self._refuse_wrong_words()
         machine = machines.of(grid.configs[0])
         for config in grid.configs:
             code = grid.request.classes.get(config["workload"]["_target_"])
@@ -175,8 +197,6 @@ class Session:
         auto = best_device(machine)
         if self._predicts:  # no point is changed or skipped for what this hardware lacks
             return auto, None
-        if any(config["device"]["card"] for config in grid.configs):
-            raise UserError("device.card is for `estimate`. To measure, remove it.")
         kinds = [config["device"]["type"] for config in grid.configs]
         for config, kind in zip(grid.configs, kinds, strict=True):
             machines.require_device(config, auto if kind == "auto" else kind)

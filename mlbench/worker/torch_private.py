@@ -187,11 +187,9 @@ CHECKPOINT_CHECKS = "torch.utils.checkpoint._allowed_determinism_checks_to_fns"
 LOADER_ITERATOR = "torch.utils.data.DataLoader._get_iterator"
 
 # Operators.
-TO_COPY = "_to_copy"
 READ_SCALAR = "_local_scalar_dense"
 UNSAFE_VIEW = "_unsafe_view"
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
-FOREACH_PREFIX = "_foreach_"
 SOFTMAXES = ("_softmax", "_log_softmax")
 SOFTMAX_BACKWARDS = ("_softmax_backward_data", "_log_softmax_backward_data")
 FLASH_BACKWARD = "_scaled_dot_product_flash_attention_backward"

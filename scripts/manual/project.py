@@ -16,7 +16,6 @@ _COPIES = {
     "step_class.py": "examples/step_class.py",
     "graphs.json": "tests/fixtures/coconut_tiny/graphs.json",
     "pretrained_model": _CHECKPOINT,
-    "SRC": _CHECKPOINT,
     "recordings": _DATASET,
 }
 _CLASS = "import step_class\n\n\nclass {}(step_class.Train):\n    pass\n"
@@ -24,19 +23,12 @@ _WRITTEN = {
     "bench.py": _CLASS.format("Step"),
     "old.py": _CLASS.format("Train"),
     "new.py": _CLASS.format("Train"),
-    "conf/optimizer/rmsprop.yaml": (
-        "_target_: torch.optim.RMSprop\n_partial_: true\ncategory: adaptive\nlr: 1.0e-3\n"
-    ),
     ".gitignore": "outputs\nDIR*\n/old\n/new\n__pycache__\n",
 }
-_GRID = ["workload=custom", "workload._target_=bench.Step", "+sweep.batch_size=8,16"]
-_SWEEP = [*_GRID, "-m"]
+_SWEEP = ["workload._target_=bench.Step", "+sweep.batch_size=8,16"]
 _FRAMES = ["workload=vla_infer", "model=smolvla_tiny", "sweep.num_steps=10,4", "-m"]
 _SAVED = {
     "DIR": [*_SWEEP, *BRIEFLY],
-    "outputs/sweep": [*_SWEEP, *BRIEFLY],
-    "outputs/estimate": ["estimate", *_SWEEP],
-    "outputs/search": ["tune", *_GRID, "tune.seconds=60"],
     "outputs/frames": [*_FRAMES, *BRIEFLY],
 }
 
@@ -45,8 +37,7 @@ def make(folder: Path) -> None:
     for name, source in _COPIES.items():
         copy = shutil.copytree if (ROOT / source).is_dir() else shutil.copyfile
         copy(ROOT / source, folder / name)
-    for checkpoint in ("pretrained_model", "SRC"):
-        _use_the_datasets_cameras(folder / checkpoint)
+    _use_the_datasets_cameras(folder / "pretrained_model")
     for name, text in _WRITTEN.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)

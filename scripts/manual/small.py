@@ -49,8 +49,6 @@ def main(arguments: list[str]) -> int:
 
 def _smaller(arguments: list[str]) -> list[str]:
     command = arguments[0]
-    if arguments[1:] == ["DIR", "tune.seconds=600"]:
-        return [command, "outputs/search", "tune.seconds=15"]
     if command in ("estimate", "report", "cast", "resume") or {"--help", "--cfg"} & set(arguments):
         return arguments
     if command == "check":
@@ -64,7 +62,7 @@ def _smaller(arguments: list[str]) -> list[str]:
         own = [word for word in own if not word.startswith("tune.seconds")]
         added = ["tune.seconds=15"]
         given.pop("tune.seconds", None)
-    if end == len(arguments):
+    if end == len(arguments) and "workload._target_" not in given:
         added = [*added, *_sizes(given)]
     return [*own, *(word for word in added if word.split("=")[0] not in given), *arguments[end:]]
 

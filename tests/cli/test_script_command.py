@@ -87,7 +87,6 @@ def test_a_script_keeps_torchs_own_tf32_default(command):
         (["workload.guard=off", "--", "train.py"], "one of: auto, overlay"),
         (["--", "missing.py"], "There is no file missing.py"),
         (["+sweep.batch=1", "--", "train.py", "{bacth}"], "never uses sweep.batch"),
-        (["+sweep.model=a", "--", "train.py", "{model}"], "+sweep.my_model"),
         (["apply.optimizer=fast", "--", "train.py"], "one of: fused, foreach"),
         (["apply.num_workers=2"], "The apply keys change a script"),
         (["+config.depth=2", "--", "train.py"], "Name that file"),

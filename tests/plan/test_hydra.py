@@ -120,10 +120,11 @@ def test_a_deeply_nested_file_is_refused(here, depth):
 
 @pytest.mark.parametrize("top", ["", f"---\n{GLOBAL}", f"# mine\n{GLOBAL}", f"\ufeff{GLOBAL}"])
 @pytest.mark.parametrize("body", ["seed: 7", "defaults: [{override /workload: lm_train}]"])
-def test_an_experiment_that_would_do_nothing_is_refused(here, top, body):
+def test_an_experiment_gives_the_clean_files_config(here, top, body):
     write("conf/experiment/mine.yaml", top + body)
-    with pytest.raises(UserError, match="first line is not `# @package _global_`"):
-        grid("experiment=mine", dir="conf")
+    write("conf/experiment/clean.yaml", GLOBAL + body)
+    mine, clean = (grid(f"experiment={name}", dir="conf").configs for name in ("mine", "clean"))
+    assert mine == clean != grid().configs
 
 
 def test_searchpath_adds_a_folder_and_says_when_it_is_absent(here):
@@ -185,7 +186,7 @@ def test_a_stored_grid_gets_the_devices_sizes_and_can_be_narrowed():
 
 
 def test_help_lists_a_stored_grid_for_each_workload(shown):
-    text = shown("--help").partition("Stored grids")[2]
+    text = shown("--help", "all").partition("Stored grids")[2]
     assert all(f"  {file.stem}_" in text for file in CONF.glob("experiment/*.yaml"))
 
 

@@ -43,7 +43,6 @@ def pairs(points):
         ("sweep.batch_size=2.5", "a whole number from 1"),
         ("sweep.batch_size=true", "a whole number from 1"),
         ("sweep.batch_size=", "is empty"),
-        ("sweep.n_latent=0,5", "Add -m"),
         ("sweep.n_latent=0, 5", "Cannot read"),
         ("sweep.n_latent", "key=value"),
         ("workload.data=a(1).json", "quote it"),
@@ -115,7 +114,7 @@ def test_help_and_config_errors_import_no_torch_and_start_nothing(tmp_path, argu
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "sweep.n_latent" in done.stdout + done.stderr and not list(tmp_path.iterdir())
+    assert argument.partition("=")[0] in done.stdout + done.stderr and not list(tmp_path.iterdir())
 
 
 def test_the_first_point_is_the_baseline_when_none_departs_from_the_reference(plan):

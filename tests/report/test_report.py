@@ -214,7 +214,7 @@ def test_markdown_renders_to_the_same_text(hostile, capsys):
     source = printed(capsys, "md", hostile)
     html = Html(MarkdownIt("commonmark").enable("table").render(source))
     assert html.column("v") == [*HOSTILE, "x\\ny\\x1b"]
-    assert html.tags == {"table", "thead", "tbody", "tr", "th", "td", "ul", "li"}
+    assert html.tags == {"table", "thead", "tbody", "tr", "th", "td", "ul", "li", "p", "code"}
     assert not re.search(r"(?<!\\)\$", source)
     assert not (hostile / "report.html").exists()
 

@@ -1,4 +1,4 @@
-"""The steps whose memory on a GPU others have published. docs/estimate-accuracy.md lists them."""
+"""The steps whose memory on a GPU others have published. See mlbench/worker/README.md."""
 
 import torch
 from torch import nn

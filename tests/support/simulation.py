@@ -1,6 +1,6 @@
 """Whole comparisons through the real scheduler and estimator, on fake workers with a known truth.
 
-`python tests/support/simulation.py` prints the larger table that docs/calibration.md quotes.
+`python tests/support/simulation.py` prints the larger table.
 """
 
 import functools
@@ -76,7 +76,7 @@ def looks(world, rng, additions, scratch):
     ):
         for look in range(additions + 1):
             points = _points(world.seconds * 2**look)
-            Scheduler(starter, lambda _: scratch, save, lambda *_: None).measure(
+            Scheduler(starter, lambda _: scratch, save, lambda *_: None, lambda _: False).measure(
                 points, [], dict(records)
             )
             record = records[points[1].id]

@@ -20,7 +20,6 @@ from mlbench.results.rows import Result
 from mlbench.results.schema import MeasuredRecord
 from mlbench.run.session import Mode, Session
 
-USAGE = ("GOOD..BAD [keys]", "find the commit that made it slower")
 _HELP = f"""\
 Find the commits that made the step slower, and name the lines that did it.
 
@@ -37,7 +36,7 @@ _PEAKS_AGREE = 0.005  # a peak has no interval, and repeats to within this share
 
 
 class Bisect(Mode):
-    name, help, takes_lists = "bisect", _HELP, True
+    name, help, needs_words = "bisect", _HELP, True
     grid: History
 
     def make_grid(self, request: Request) -> History:

@@ -27,7 +27,6 @@ from mlbench.results.metrics import runs_on_host
 from mlbench.results.rows import Result
 from mlbench.run.progress import Progress
 
-USAGE = ("[key=value ...]", "test mlbench here, and say what it can resolve")
 PLANTED = 1.05
 # A difference is found 4 times in 5 once it lies this many half-widths beyond the threshold.
 _POWER = 1.4

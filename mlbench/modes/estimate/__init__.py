@@ -22,7 +22,6 @@ from mlbench.run import resume
 from mlbench.run.recorder import shared_fields
 from mlbench.run.session import Mode, Session
 
-USAGE = ("[key=value ...]", "predict memory, with no GPU and no weights")
 _HELP = """\
 Predict each point's peak memory and say whether it fits, with no GPU, weights or arithmetic.
 

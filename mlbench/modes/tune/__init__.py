@@ -24,7 +24,6 @@ from mlbench.results.rows import Result
 from mlbench.results.schema import ANSWERS, MeasuredRecord
 from mlbench.run.session import Mode, Session
 
-USAGE = ("[key=value ...]", "search for the fastest setting within limits")
 _HELP = """\
 Search for the highest throughput, or for a latency workload the shortest step, within limits.
 
@@ -43,7 +42,7 @@ The baseline is the first value of every key, unless +baseline.<column>=value sa
 Examples:
   python -m mlbench tune -- train.py
   python -m mlbench tune workload=lm_train 'sweep.batch_size=range(1,513)' precision=fp32,bf16
-  python -m mlbench tune '+sweep.batch=range(1,257)' -- train.py --batch-size {batch}"""
+  python -m mlbench tune 'batch=range(1,257)' -- train.py --batch-size {batch}"""
 # Shares of tune.seconds.
 _TRIALS_SHARE = 0.4  # what the expected trials are given. Starting their workers takes more
 _FINAL_SHARE = 0.3  # what the search leaves for the best two
@@ -53,7 +52,7 @@ _TRIAL_STEPS, _TRIAL_BUILDS = 7, 2  # the fewest of a trial with one set
 
 
 class Tune(Mode):
-    name, help, takes_lists = "tune", _HELP, True
+    name, help, needs_words = "tune", _HELP, True
     grid: Space
 
     def make_grid(self, request: Request) -> Space:
