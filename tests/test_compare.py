@@ -28,6 +28,7 @@ assert abs(first.drift_max[0] - 0.5) < 1e-6
 """
 
 
+@pytest.mark.slow
 def test_classes_from_python_c(tmp_path):
     command = [sys.executable, "-c", PROGRAM]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -17,6 +17,7 @@ SLOW_CALLS = 1.25  # the mean call over the median
 PHASE_GAP = 0.1
 SHORTEST_GAP_MS = 0.02  # the marks' own cost
 GROWTH_BYTES = 16 * 2**10  # a list of losses grows by less
+LATE_PEAK_RATIO = 1.25
 SWAP_BYTES = 64 * MIB  # other programs move a little in and out all the time
 _HALVES = {"bfloat16": "bf16", "float16": "fp16", "bf16": "bf16", "fp16": "fp16"}
 _FREED_BY_GLOO = (
@@ -36,6 +37,7 @@ def advise(record: MeasuredRecord) -> list[Advice]:
         _sampling,
         _load,
         _step,
+        _late_peak,
         _untracked,
         _machine,
         _gpu,
@@ -204,6 +206,18 @@ def _step(record: MeasuredRecord, row: Row) -> Iterator[Advice]:
             f"Memory grows by {growth / MIB:.3g} MiB from step to step, so the peak depends on "
             "how many ran. Look for tensors that the step keeps; if it fills a cache, time it "
             "full with measure.warmup=100." + _FREED_BY_GLOO * has_gloo,
+        )
+
+
+def _late_peak(record: MeasuredRecord, row: Row) -> Iterator[Advice]:
+    memory, early = record.memory, record.memory.early_peak_bytes
+    if early is None or memory.growth_bytes > GROWTH_BYTES:
+        return
+    if memory.peak_bytes > max(LATE_PEAK_RATIO * early, early + MIB):
+        yield Advice(
+            "late_peak",
+            f"The first steps peak at {early / MIB:,.0f} MiB. The peak in the table comes from "
+            "later work, such as a validation.",
         )
 
 

@@ -150,6 +150,7 @@ class Advice(Struct):
 class Memory(Struct, kw_only=True):
     peak_bytes: Bytes
     startup_peak_bytes: Bytes
+    early_peak_bytes: Bytes | None = None  # of the first few steps
     growth_bytes: int = 0
     method: str | None = None
     process_bytes: Bytes | None = None

@@ -276,6 +276,7 @@ def _measured(measurement: Measurement, shared: dict[str, Any]) -> MeasuredRecor
         memory=schema.Memory(
             peak_bytes=measurement.peak_bytes,
             startup_peak_bytes=probe.startup_peak_bytes,
+            early_peak_bytes=probe.peak_bytes,
             growth_bytes=probe.growth_bytes,
             method=probe.memory_method,
             process_bytes=findings.process_bytes,

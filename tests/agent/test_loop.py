@@ -6,6 +6,7 @@ from textwrap import dedent
 
 import pytest
 from clocked import ONE_OF_EACH, PLAIN, START
+from conftest import slow
 from places import ROOT
 
 EXAMPLES = ROOT / "examples" / "scripts"
@@ -166,7 +167,7 @@ def test_a_script_that_ends_is_started_again_and_its_start_is_never_timed(loop):
             "batch",
             {"data": 1, "other": 8, "forward": 32},
         ),
-        (
+        slow(
             "for _ in range(900): torch.nn.Softmax(0)(loss_of(torch.ones(8, 3)))",
             "forward",
             {"other": 8, "forward": 32},

@@ -31,6 +31,7 @@ def script(run, tmp_path, monkeypatch):
 def test_a_classs_peak_has_the_work_of_a_late_step(run):
     [result] = run(*custom("LatePeak"), "measure.sets=1", "measure.steps=150")
     assert result.values["peak_mib"] == pytest.approx(40, abs=0.1)
+    assert "late_peak" in kinds(result)
 
 
 def test_a_late_peak_over_the_cap_does_not_fit(run):
@@ -76,6 +77,7 @@ def test_samples_are_those_of_the_timed_steps(script):
     sizes = [8 if r.first_step + i < 49 else 64 for r in rounds for i in range(r.steps)]
     assert result.record.counts["samples"] == pytest.approx(sum(sizes) / len(sizes))
     assert result.values["epoch_s"] == pytest.approx(STEP_MS)
+    assert "late_peak" not in kinds(result)
 
 
 def test_an_epochs_end_beyond_the_budget_is_timed_and_its_memory_is_seen(script):

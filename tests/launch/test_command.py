@@ -52,7 +52,7 @@ def measure(run, words, *overrides):
     [
         ("bash run.sh", 1),
         slow("FLAG=1 python -O -m train", 1),
-        ("accelerate launch --cpu --num_processes 1 train.py", 1),
+        slow("accelerate launch --cpu --num_processes 1 train.py", 1),
         ("torchrun --standalone --nproc-per-node 2 train.py", 2),
         slow("python spawns.py", 2),
     ],
@@ -63,7 +63,8 @@ def test_a_launcher_is_measured_with_all_its_ranks(run, project, command, ranks)
     assert (record.counts, record.config["device"]["count"]) == ({"samples": 8 * ranks}, ranks)
 
 
-@pytest.mark.parametrize("guard", [slow("overlay"), "confine"])
+@pytest.mark.slow
+@pytest.mark.parametrize("guard", ["overlay", "confine"])
 def test_lightning_starts_its_own_second_rank(run, project, guard, needs):
     needs(guard)
     result = measure(run, ["two.py"], f"workload.guard={guard}")

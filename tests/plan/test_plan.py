@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ONCE, custom
+from conftest import ONCE, custom, slow
 
 from mlbench.core.errors import UserError
 from mlbench.core.protocol import Machine
@@ -180,9 +180,10 @@ TINY = {
     "vla_infer": "model=smolvla_tiny",
     "vla_train": "model=tinyvla_tiny sweep.batch_size=2,4",
 }
+EXPERIMENTS = sorted(file.stem for file in CONF.glob("experiment/*.yaml"))
 
 
-@pytest.mark.parametrize("name", sorted(file.stem for file in CONF.glob("experiment/*.yaml")))
+@pytest.mark.parametrize("name", [slow(name) if "vla" in name else name for name in EXPERIMENTS])
 def test_every_experiment_runs_at_a_tiny_size(run, name):
     results = run(
         f"experiment={name}", *TINY[name].split(), *ONCE, "measure.steps=2", "measure.seconds=0.5"
